@@ -1,0 +1,3 @@
+from npuseal.cli import main
+
+main()

@@ -1,0 +1,62 @@
+"""The `npuseal` command. Each subcommand's module is imported only when it is asked for."""
+
+import importlib
+import json
+import sys
+
+import click
+
+from npuseal import __version__
+from npuseal.errors import InputError, NpusealError
+
+# Subcommand: the module that holds a function of that name.
+COMMANDS = {
+    "init": "project",
+    "build": "project",
+    "doctor": "doctor",
+    "nbg": "nbg",
+    "verify": "bundle",
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:  # noqa: ARG002
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            ctx.fail(f"unknown command {cmd_name!r}. Choose from: {', '.join(COMMANDS)}.")
+        command: click.Command = getattr(importlib.import_module(f".{COMMANDS[cmd_name]}", __name__), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        wants_json = "--json" in ctx.args
+        try:
+            super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (NpusealError, OSError) as failure:
+            error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
+            if wants_json:
+                print_json({"verdict": error.verdict, "message": error.message, "hint": error.hint})
+            click.echo(f"npuseal: {error.verdict}: {error}", err=True)
+            sys.exit(error.exit_status)
+
+
+@click.group("npuseal", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def commands() -> None:
+    """Cross-compile, check and seal graphs for VeriSilicon NPUs.
+
+    Exit status: 0 done, 1 refused by a check, 2 wrong usage or unreadable input, 3 blocked.
+    """
+
+
+def main() -> None:
+    commands(prog_name="npuseal")

@@ -1,0 +1,46 @@
+"""Every error that npuseal raises, grouped by what the caller can do about it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NpusealError(Exception):
+    """What is wrong, and apart from it, what to do next."""
+
+    exit_status: int
+    verdict: str
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.hint}".rstrip()
+
+
+class RefusedError(NpusealError):
+    """A check ran, and what it looked at must not be used."""
+
+    exit_status = 1
+    verdict = "refused"
+
+
+class InputError(NpusealError):
+    """Wrong usage or unreadable input: correct it and ask again."""
+
+    exit_status = 2
+    verdict = "error"
+
+
+class BlockedError(NpusealError):
+    """Nothing is wrong with the request, but something that it needs is not to be had here."""
+
+    exit_status = 3
+    verdict = "blocked"
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
+    choices = sorted(valid)
+    guess = "".join(f"Did you mean {match}? " for match in get_close_matches(name, choices, n=1))
+    return InputError(f"unknown {kind} {name!r}", f"{guess}Choose from: {', '.join(choices) or '(none)'}.")
