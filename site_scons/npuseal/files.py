@@ -1,8 +1,8 @@
 """Reading within a limit, and writing so that a crash leaves the old file or the new one."""
 
 import contextlib
+import fcntl
 import os
-import secrets
 import stat
 import sys
 from collections.abc import Iterable, Iterator
@@ -36,7 +36,7 @@ def write(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], m
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary name; what is made there becomes `path` only if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -60,18 +60,15 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, waiting: str = "") -> Iterator[None]:
-    """Hold `path` against other processes and threads, saying `waiting` if that takes a while."""
-    from filelock import FileLock, Timeout
-
+    """Hold a file or folder against other processes and threads, saying `waiting` if one has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o666)
     try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        if waiting:
-            sys.stderr.write(f"npuseal: {waiting}\n")
-        lock.acquire()
-    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.stderr.write(f"npuseal: {waiting}\n" if waiting else "")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        lock.release()
+        os.close(descriptor)

@@ -1,8 +1,6 @@
 """Outside input is parsed once, into frozen models that refuse what they do not know."""
 
 import hashlib
-import json
-import tomllib
 from typing import Annotated, Any, TypeVar
 
 import rfc8785
@@ -10,13 +8,12 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 from pydantic_core import ErrorDetails
 
 from npuseal.errors import InputError
+from npuseal.text import load_json
 
 Bytes = bytes | memoryview
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 # Graphs and targets give their names to files and folders.
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
-
-MAX_TEXT_BYTES = 16 << 20
 
 
 class Model(BaseModel):
@@ -30,25 +27,11 @@ def sha256(data: Bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def canonical(value: Any) -> bytes:  # noqa: ANN401
+def canonical(value: Any, *, exclude_unset: bool = False) -> bytes:  # noqa: ANN401
     """RFC 8785 JSON of a model or of plain data."""
     if isinstance(value, BaseModel):
-        value = value.model_dump(mode="json", by_alias=True)
+        value = value.model_dump(mode="json", by_alias=True, exclude_unset=exclude_unset)
     return rfc8785.dumps(value)
-
-
-def decode_text(data: Bytes, source: str) -> str:
-    """Text as editors save it: with or without a byte order mark, with any line ending."""
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{source}: {len(data):,} bytes is over the limit of {MAX_TEXT_BYTES:,} for text")
-    raw = bytes(data)
-    try:
-        text = raw.decode("utf-16" if raw[:2] in {b"\xff\xfe", b"\xfe\xff"} else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        found = f"expected UTF-8 text, found byte {raw[error.start]:#04x}"
-        raise InputError(f"{source}:{line}: {found}", "Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def field_path(location: tuple[int | str, ...]) -> str:
@@ -75,28 +58,5 @@ def validate(model: type[M], value: object, source: str) -> M:
         raise InputError("\n".join(": ".join(filter(None, (source, *p))) for p in problems)) from None
 
 
-def load_toml(data: Bytes, source: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(decode_text(data, source))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source}: not valid TOML: {error}") from None
-
-
-def load_json(data: Bytes, source: str) -> Any:  # noqa: ANN401
-    try:
-        return json.loads(decode_text(data, source), object_pairs_hook=_without_duplicates)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source}: not valid JSON: {error}") from None
-
-
 def parse_json(model: type[M], data: Bytes, source: str) -> M:
     return validate(model, load_json(data, source), source)
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value: dict[str, Any] = {}
-    for key, item in pairs:
-        if key in value:
-            raise ValueError(f"the key {key!r} appears twice")
-        value[key] = item
-    return value

@@ -8,6 +8,7 @@ import click
 
 from npuseal import __version__
 from npuseal.errors import InputError, NpusealError
+from npuseal.text import format_facts, printable
 
 # Subcommand: the module that holds a function of that name.
 COMMANDS = {
@@ -23,6 +24,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def print_facts(title: str, facts: dict[str, str]) -> None:
+    click.echo(format_facts(title, facts))
 
 
 class Commands(click.Group):
@@ -45,7 +50,7 @@ class Commands(click.Group):
             error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
             if wants_json:
                 print_json({"verdict": error.verdict, "message": error.message, "hint": error.hint})
-            click.echo(f"npuseal: {error.verdict}: {error}", err=True)
+            click.echo(printable(f"npuseal: {error.verdict}: {error}"), err=True)
             sys.exit(error.exit_status)
 
 

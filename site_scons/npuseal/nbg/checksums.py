@@ -22,9 +22,7 @@ def mismatches(file: Container) -> Iterator[tuple[str, int, int]]:
     stored = _stored_section_crcs(file)
     actual = {kind: zlib.crc32(file.content(kind)) for kind in stored}
     crc = _crc_of_contents(file, actual) if file.version == V2_0 else _crc_of_file(file, actual)
-    yield from (
-        (f"section {kind}", stored[kind], actual[kind]) for kind in stored if stored[kind] != actual[kind]
-    )
+    yield from ((f"section {kind}", stored[kind], actual[kind]) for kind in stored if stored[kind] != actual[kind])
     if crc != stored_crc(file):
         yield "the file", stored_crc(file), crc
 

@@ -100,9 +100,7 @@ def _claim(data: memoryview, section: Section, previous: Region) -> Iterator[Reg
     if section.offset < previous.end:
         raise fault(f"{owner} overlaps {previous.owner}", f"offset {previous.end} or more", section.offset)
     if 0 in {section.size, section.record_size} or section.size % section.record_size:
-        raise fault(
-            owner, f"one or more whole records of {section.record_size} bytes", f"{section.size} bytes"
-        )
+        raise fault(owner, f"one or more whole records of {section.record_size} bytes", f"{section.size} bytes")
     if section.offset > previous.end:
         expect_zeros(f"padding before {owner}", data, previous.end, section.offset)
         yield Region("padding", previous.end, section.offset - previous.end)
@@ -133,9 +131,7 @@ def _v1_command_size(data: memoryview, kind: int) -> int:
 
 
 def _v2_directory(data: memoryview, version: int) -> tuple[list[Region], list[Section]]:
-    size, *subheaders, offset, entry_size, count = struct.unpack(
-        "<16xQ3I12x3I", take("header", data, 0, V2_HEADER)
-    )
+    size, *subheaders, offset, entry_size, count = struct.unpack("<16xQ3I12x3I", take("header", data, 0, V2_HEADER))
     expect("file size", size, len(data))
     expect("offset, size and number of sub-headers", [48, 12, 1], subheaders)
     expect("offset and entry size of the directory", [V2_HEADER, V2_ENTRY.size], [offset, entry_size])

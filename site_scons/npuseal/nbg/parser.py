@@ -51,6 +51,4 @@ def examine(data: Bytes, source: str) -> tuple[Nbg, RefusedError | None]:
     if mismatch is None:
         return nbg, None
     what, stored, actual = mismatch
-    return nbg, RefusedError(
-        f"{source}: CRC of {what}: expected {stored:#010x}, found {actual:#010x}", DAMAGED
-    )
+    return nbg, RefusedError(f"{source}: CRC of {what}: expected {stored:#010x}, found {actual:#010x}", DAMAGED)

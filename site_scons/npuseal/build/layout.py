@@ -1,0 +1,92 @@
+"""What each stage reads and writes. Whatever can change a stage's output is listed here as its input."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal.build.options import Options
+from npuseal.project import PACKAGE, Project, files_under, fingerprint
+from npuseal.tools import BUILD_TOOLS, Tool
+
+GRAPH = ("graph.json", "constants.bin")
+VECTORS = ("vectors/inputs.bin", "vectors/expected.bin")
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+    target: str
+    graph: str
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "build" / self.target / self.graph
+
+    @property
+    def bundle(self) -> Path:
+        return self.root / "dist" / f"{self.graph}-{self.target}.tar"
+
+    @property
+    def sealed(self) -> tuple[str, ...]:
+        programs = ("bin/compile", "policy/compile.json", "bin/run", "policy/run.json")
+        return ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *programs)
+
+
+@dataclass(frozen=True)
+class Stage:
+    method: str  # of build.stages.Stages
+    label: str
+    reads: tuple[str, ...]
+    writes: tuple[str | Path, ...]
+    settings: tuple[object, ...]  # all else that it depends on
+
+
+def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
+    folder = project.graph_folder(layout.graph)
+    sources = [(str(path.relative_to(folder)), fingerprint([path])) for path in files_under(folder)]
+    target = _digest(project.target_file(layout.target))
+    policies = _policies(project)
+    cross = (target, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
+    device = (target, *(tool.pin for tool in BUILD_TOOLS), _own_files("devices", "sandbox"), options.limits)
+    return [
+        Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
+        Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
+        Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
+        Stage("make_nbg", "compile", (*GRAPH, "bin/compile", "policy/compile.json"), ("graph.nb", "nbg.json"), device),
+        Stage("build_run", "c++", ("graph.json", "graph.nb"), ("bin/run", "src/run.cc"), cross),
+        Stage("check_run", "policy", (*GRAPH, "graph.nb", "bin/run"), ("policy/run.json",), (target, policies)),
+        Stage(
+            "qualify",
+            "qualify",
+            ("graph.json", *VECTORS, "vectors/names.json", "graph.nb", "bin/run", "policy/run.json"),
+            ("qualification.json", "vectors/observed.bin"),
+            device,
+        ),
+        Stage("seal", "seal", (*layout.sealed, "nbg.json", "qualification.json"), (layout.bundle,), (target, policies)),
+    ]
+
+
+@functools.cache
+def own_code() -> str:
+    """An input of every stage, since SCons does not notice a change in a function that an action calls."""
+    return fingerprint(path for path in _package_files() if path.suffix == ".py" and path.parent.name != "cli")
+
+
+@functools.cache
+def _package_files() -> list[Path]:
+    return [path for path in files_under(PACKAGE) if not path.is_relative_to(PACKAGE / "defaults")]
+
+
+@functools.cache
+def _own_files(*folders: str) -> str:
+    return fingerprint(path for path in _package_files() if path.relative_to(PACKAGE).parts[0] in folders)
+
+
+@functools.cache
+def _digest(path: Path) -> str:
+    return fingerprint([path])
+
+
+@functools.cache
+def _policies(project: Project) -> str:
+    return fingerprint(path for name in ("compile", "run") for path in project.policy_files(name))

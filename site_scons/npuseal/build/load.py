@@ -1,0 +1,54 @@
+"""Read graphs and bundles from disk."""
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from npuseal import files
+from npuseal.build.options import Pairs
+from npuseal.bundle.seal import open_bundle
+from npuseal.bundle.verify import Verified, verify
+from npuseal.errors import InputError, unknown
+from npuseal.graph.model import Graph
+from npuseal.graph.parse import parse_graph
+from npuseal.graph.render import Reader, Rendered, render
+from npuseal.project import GRAPH_FILE, Project
+
+
+def load_graph(project: Project, name: str, parameters: Pairs = (), built_with: Iterable[str] = ()) -> Graph:
+    """Each parameter must be known to this graph, or to one of those that it is `built_with`."""
+    rendered = _render(project, name, parameters)
+    for key, _ in parameters:
+        if key not in rendered.parameters:
+            known = {each for other in (name, *built_with) for each in _parameters_of(project, other, parameters)}
+            if key not in known:
+                raise unknown("parameter", key, known)
+    return parse_graph(name, rendered, _reader(project.graph_folder(name)))
+
+
+def _render(project: Project, name: str, parameters: Pairs) -> Rendered:
+    folder = project.graph_folder(name)
+    return render(_reader(folder), project.show(folder), GRAPH_FILE, dict(parameters))
+
+
+@functools.cache
+def _parameters_of(project: Project, name: str, parameters: Pairs) -> list[str]:
+    return list(_render(project, name, parameters).parameters)
+
+
+def _reader(folder: Path) -> Reader:
+    """Only what is inside the folder, and not hidden, is among a build's inputs."""
+
+    def read(name: str) -> bytes:
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or "\0" in name or any(part.startswith(".") for part in path.parts):
+            raise InputError(f"expected a file inside {folder}, found {name!r}", "Copy or link it there.")
+        return files.read(folder / path)
+
+    return read
+
+
+def load_bundle(project: Project, path: Path) -> Verified:
+    """Read once, and check under this project's own target and policies."""
+    bundle = open_bundle(files.read(path), str(path))
+    return verify(bundle, project.target(bundle.manifest.target), project.policy)

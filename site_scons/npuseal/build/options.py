@@ -1,0 +1,66 @@
+"""The KEY=VALUE arguments of a build. This module is light, as even a build with nothing to do reads it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from npuseal.errors import InputError, unknown
+from npuseal.project import Project
+
+ARGUMENTS = {
+    "graph": ("NAME[,NAME...]|all", "what to build"),
+    "target": ("NAME[,NAME...]", "which chips to build for (default: sim)"),
+    "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
+    "limit.KEY": ("NUMBER", "a sandbox limit"),
+}
+LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
+
+Pairs = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Options:
+    graphs: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ("sim",)
+    parameters: Pairs = ()
+    limits: Pairs = ()
+
+
+def parse_options(arguments: Iterable[tuple[str, str]], project: Project) -> Options:
+    given: dict[str, str] = {}
+    for key, value in arguments:
+        prefix, dot, _ = key.partition(".")
+        if (f"{prefix}.KEY" if dot else key) not in ARGUMENTS:
+            raise unknown("argument", key, ARGUMENTS)
+        if given.setdefault(key, value) != value:
+            raise InputError(f"{key}= is given twice, as {given[key]!r} and {value!r}", "Separate names with commas.")
+    limits = _prefixed(given, "limit.")
+    for key, value in limits:
+        if key not in LIMITS:
+            raise unknown("limit", key, LIMITS)
+        if not (value.isascii() and value.isdigit() and 0 < int(value[:12]) < 1 << 31):
+            raise InputError(f"limit.{key}: expected a positive whole number, found {value!r}")
+    return Options(
+        graphs=_names("graph", given.get("graph", ""), project.graphs()),
+        targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
+        parameters=_prefixed(given, "param."),
+        limits=limits,
+    )
+
+
+def describe_options(project: Project) -> str:
+    lines = [f"  {f'{key}={value}':28}{meaning}" for key, (value, meaning) in ARGUMENTS.items()]
+    lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
+    lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
+    return "\n".join(["Usage: scons graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
+
+
+def _prefixed(given: dict[str, str], prefix: str) -> Pairs:
+    return tuple(sorted((key.removeprefix(prefix), value) for key, value in given.items() if key.startswith(prefix)))
+
+
+def _names(kind: str, text: str, known: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(known if text == "all" else dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, known)
+    return names

@@ -1,0 +1,81 @@
+"""Run the two programs, and believe nothing about the result that was not seen: status 0 alone proves nothing."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal import files
+from npuseal.devices.device import COMPILE_ROOT, Device, Task
+from npuseal.errors import RefusedError
+from npuseal.sandbox import Limits, Outcome
+from npuseal.schema import Bytes, sha256
+
+ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A device whose every run leaves a log."""
+
+    device: Device
+    logs: Path
+
+    def execute(self, name: str, task: Task) -> Outcome:
+        outcome = self.device.execute(task)
+        record = {
+            "command": task.command,
+            "device": self.device.description,
+            "limits": task.limits.model_dump(),
+            "status": outcome.status,
+            "files": {path: sha256(content) for path, content in sorted(outcome.files.items())},
+        }
+        files.write(self.logs / f"{name}.json", json.dumps(record, indent=2).encode())
+        files.write(self.logs / f"{name}.log", _printed(task, outcome))
+        if outcome.status != 0:
+            raise self.failure(name, task, outcome, outcome.ending)
+        return outcome
+
+    def failure(self, name: str, task: Task, outcome: Outcome, reason: str) -> RefusedError:
+        message = f"`{' '.join(task.command)}` failed on {self.device.description}: {reason}"
+        lines = lines_that_matter(_printed(task, outcome))
+        return RefusedError("\n  ".join([message, *lines]), f"The whole log is {self.logs / name}.log")
+
+
+def lines_that_matter(log: bytes) -> list[str]:
+    """The vendor's first complaint is the cause; what follows it is mostly echo. Our own last word comes last."""
+    lines = [re.sub(r"[^ -~]", "", line).strip() for line in log.decode(errors="replace").splitlines()]
+    lines = [re.sub(r"\[/\S*/", "[", line)[:300] for line in lines if line]
+    return list(dict.fromkeys([*list(filter(ALARMING.search, lines))[:2], *lines[-1:]]))
+
+
+def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
+    """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
+
+    def attempt(name: str) -> bytes:
+        task = Task({"bin/compile": program}, ["bin/compile", f"--{name}"], limits, fetch=True)
+        outcome = logged.execute(name, task)
+        scratch, expected = f"{COMPILE_ROOT}/{name}-scratch/", f"{COMPILE_ROOT}/{name}/graph.nb"
+        if (found := sorted(path for path in outcome.files if not path.startswith(scratch))) != [expected]:
+            raise logged.failure(name, task, outcome, f"expected it to write {expected} alone, found {found}")
+        return outcome.files[expected]
+
+    if logged.device.origin == "device":  # one graph at a time, and nothing more after a failure
+        first, second = map(attempt, ("a1", "a2"))
+    else:
+        with ThreadPoolExecutor(2) as pool:
+            first, second = pool.map(attempt, ("a1", "a2"))
+    if first != second:
+        files.write(logged.logs / "a1.nb", first)
+        files.write(logged.logs / "a2.nb", second)
+        raise RefusedError(
+            f"two compiles of one graph gave different NBGs: {sha256(first)} and {sha256(second)}",
+            f"A compiler that does not repeat itself cannot be audited. Both files are in {logged.logs}.",
+        )
+    return first
+
+
+def _printed(task: Task, outcome: Outcome) -> bytes:
+    """A runner's standard output is its results."""
+    return (outcome.stdout if task.fetch else b"") + outcome.stderr

@@ -1,0 +1,1 @@
+"""Seal files into a bundle, and check one again from its bytes."""

@@ -1,0 +1,64 @@
+"""manifest.json: what a bundle holds and how it came to be. It has no time, path, user or timing."""
+
+from typing import Literal
+
+from npuseal.graph.oracle import Comparison
+from npuseal.nbg import Nbg
+from npuseal.schema import Model, Name, Sha256
+from npuseal.target import Origin
+
+FORMAT = 1
+
+
+class NbgFacts(Model):
+    sha256: Sha256
+    version: int
+    product: int
+    signature: Sha256
+
+    @classmethod
+    def of(cls, nbg: Nbg, digest: str) -> "NbgFacts":
+        return cls(sha256=digest, version=nbg.version, product=nbg.product, signature=nbg.signature)
+
+
+class Qualification(Model):
+    ran_on: Literal["simulator", "device"] | None  # None: it could not be run, for `reason`
+    reason: str = ""
+    vectors: tuple[str, ...]
+    comparison: Comparison | None = None
+
+    def describe(self) -> str:
+        if self.comparison is None:
+            return f"NOT QUALIFIED: {self.reason}"
+        place = "on the simulator, not on hardware" if self.ran_on == "simulator" else "on a device"
+        return f"{place}: {len(self.vectors)} vectors, {self.comparison.describe()}"
+
+
+class Claims(Model):
+    graph: Name
+    target: Name
+    origin: Origin
+    linked_against: Literal["interface", "sdk"]
+    qualification: Qualification
+    nbg: NbgFacts
+
+
+class Manifest(Claims):
+    format: Literal[1] = 1
+    files: dict[str, Sha256]
+
+    def facts(self) -> dict[str, str]:
+        """For people."""
+        origins = {
+            "simulator": "by the vendor's simulator, twice, with identical results",
+            "device": "on a device, twice, with identical results",
+            "no-kernel-sdk": "by a qualified host SDK, twice, with identical results",
+            "imported": "elsewhere, and imported; npuseal did not see it happen",
+        }
+        links = {"interface": "against an interface library with TIM-VX's symbols", "sdk": "against the sealed SDK"}
+        return {
+            "NBG": f"version {self.nbg.version:#010x}, product {self.nbg.product:#x}, sha256 {self.nbg.sha256[:16]}",
+            "compiled": origins[self.origin],
+            "linked": links[self.linked_against],
+            "run": self.qualification.describe(),
+        }

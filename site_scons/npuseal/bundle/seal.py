@@ -1,0 +1,98 @@
+"""Bind files to a manifest, and open the result without yet judging what is inside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from npuseal.bundle import archive
+from npuseal.bundle.manifest import FORMAT, Claims, Manifest
+from npuseal.errors import InputError, RefusedError
+from npuseal.graph.model import Graph
+from npuseal.graph.ops import OPERATIONS
+from npuseal.schema import Bytes, M, canonical, parse_json, sha256
+from npuseal.text import load_json
+
+FIRST = ("manifest.json", "SHA256SUMS", "graph.nb", "bin/run", "bin/compile")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """Every byte is accounted for, and every file has the hash that the manifest gives it."""
+
+    source: str
+    digest: str
+    manifest: Manifest
+    members: Mapping[str, Bytes]
+
+    def member(self, name: str) -> Bytes:
+        if name not in self.members:
+            raise RefusedError(f"{self.source}: {name} is missing", archive.ALTERED)
+        return self.members[name]
+
+    def record(self, model: type[M], name: str) -> M:
+        return _record(model, self.member(name), f"{self.source}: {name}")
+
+    @cached_property
+    def graph(self) -> Graph:
+        graph = self.record(Graph, "graph.json")
+        if strangers := sorted({node.op for node in graph.nodes} - set(OPERATIONS)):
+            raise InputError(f"{self.source}: this npuseal does not know {', '.join(strangers)}", "Upgrade it.")
+        return graph.model_copy(update={"weights": self.member("constants.bin")})
+
+
+def seal(claims: Claims, files: Mapping[str, Bytes]) -> bytes:
+    manifest = Manifest(**dict(claims), files={name: sha256(content) for name, content in files.items()})
+    members = {"manifest.json": canonical(manifest), **files}
+    members["SHA256SUMS"] = checksums(manifest, members["manifest.json"])
+    return b"".join(archive.pack({name: members[name] for name in _in_order(manifest)}))
+
+
+def open_bundle(data: Bytes, source: str) -> Bundle:
+    members = archive.unpack(data, source)
+    if next(iter(members), None) != "manifest.json":
+        raise RefusedError(f"{source}: its first file is not manifest.json", archive.ALTERED)
+    manifest = parse_manifest(members["manifest.json"], f"{source}: manifest.json")
+    if list(members) != (expected := _in_order(manifest)):
+        missing = [f"{name} is missing" for name in expected if name not in members]
+        added = [f"{name} is not in the manifest" for name in members if name not in expected]
+        raise RefusedError(f"{source}: {'; '.join(missing + added) or 'its files are out of order'}", archive.ALTERED)
+    for name, digest in manifest.files.items():
+        if (found := sha256(members[name])) != digest:
+            raise RefusedError(f"{source}: {name}: expected SHA-256 {digest}, found {found}", archive.ALTERED)
+    if members["SHA256SUMS"] != checksums(manifest, members["manifest.json"]):
+        raise RefusedError(f"{source}: SHA256SUMS and manifest.json disagree", archive.ALTERED)
+    return Bundle(source, sha256(data), manifest, members)
+
+
+def parse_manifest(data: Bytes, source: str) -> Manifest:
+    try:
+        version = load_json(data, source)["format"]
+    except (InputError, TypeError, KeyError):
+        version = None
+    if isinstance(version, int) and version > FORMAT:
+        found = f"it has format {version}, and this npuseal reads up to {FORMAT}"
+        raise RefusedError(f"{source}: {found}", "Upgrade npuseal.")
+    return _record(Manifest, data, source)
+
+
+def checksums(manifest: Manifest, encoded: Bytes) -> bytes:
+    digests = {"manifest.json": sha256(encoded), **manifest.files}
+    return "".join(f"{digests[name]}  {name}\n" for name in _in_order(manifest) if name in digests).encode()
+
+
+def _in_order(manifest: Manifest) -> list[str]:
+    names = {*FIRST[:2], *manifest.files}
+    return [name for name in FIRST if name in names] + sorted(names.difference(FIRST))
+
+
+def _record(model: type[M], data: Bytes, source: str) -> M:
+    """JSON parsers forgive spacing, order and spelling, so the record must encode to the same bytes again."""
+    try:
+        record = parse_json(model, data, source)
+        if canonical(record, exclude_unset=True) == data:
+            return record
+    except InputError as error:
+        raise RefusedError(error.message, archive.ALTERED) from None
+    except ValueError:  # a number that canonical JSON cannot hold
+        pass
+    raise RefusedError(f"{source} is not canonical JSON", archive.ALTERED)

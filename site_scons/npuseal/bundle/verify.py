@@ -1,0 +1,83 @@
+"""Repeat every static check of a build from the bundle's bytes, under the verifier's target and policies."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from npuseal import policy
+from npuseal.bundle.archive import ALTERED
+from npuseal.bundle.manifest import NbgFacts
+from npuseal.bundle.seal import Bundle
+from npuseal.elf import parse_elf
+from npuseal.errors import InputError, RefusedError
+from npuseal.graph.ops import check_stored
+from npuseal.graph.oracle import compare
+from npuseal.nbg import Nbg
+from npuseal.nbg.contract import check_nbg
+from npuseal.target import Target
+
+BINARIES = {"compile": "bin/compile", "run": "bin/run"}  # by the name of their policy
+
+
+@dataclass(frozen=True)
+class Verified:
+    """Only `verify` makes one. It holds the very bytes that were checked."""
+
+    bundle: Bundle
+    target: Target
+    nbg: Nbg
+    reports: Mapping[str, policy.Report]
+
+
+def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.Policy]) -> Verified:
+    manifest, graph, source = bundle.manifest, bundle.graph, bundle.source
+    if manifest.origin not in target.origins:
+        accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
+        raise RefusedError(f"{source}: its NBG's origin is {manifest.origin}, and {accepted}")
+    if set(bundle.members) != (expected := _expected_members(bundle)):
+        names = ", ".join(sorted(expected.symmetric_difference(bundle.members)))
+        raise RefusedError(f"{source}: these files are missing, or have no place in a bundle: {names}", ALTERED)
+    policies = {name: policy_named(name) for name, member in BINARIES.items() if member in expected}
+    try:
+        check_stored(graph)
+        nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
+        if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
+            raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
+        reports = {name: _check_binary(bundle, target, name, rules) for name, rules in policies.items()}
+    except InputError as error:  # the bundle was read; what is inside it is refused
+        raise RefusedError(error.message, ALTERED) from None
+    _check_qualification(bundle)
+    return Verified(bundle, target, nbg, reports)
+
+
+def _expected_members(bundle: Bundle) -> set[str]:
+    names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin"}
+    names |= {"vectors/inputs.bin", "vectors/expected.bin"}
+    if bundle.manifest.qualification.ran_on:
+        names.add("vectors/observed.bin")
+    for name, member in BINARIES.items():
+        names |= {member, f"policy/{name}.json"}
+    return names
+
+
+def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Policy) -> policy.Report:
+    source = f"{bundle.source}: {BINARIES[name]}"
+    elf = parse_elf(bundle.member(BINARIES[name]), source)
+    report = policy.check(rules, policy.Subject(elf, target, bundle.graph, bundle.member("graph.nb")))
+    report.require_pass(source)
+    sealed = bundle.record(policy.Report, f"policy/{name}.json")
+    if (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
+        raise RefusedError(f"{bundle.source}: policy/{name}.json is no pass for this binary", ALTERED)
+    return report
+
+
+def _check_qualification(bundle: Bundle) -> None:
+    """The sealed outputs must bear out what the manifest says of them."""
+    graph, claim = bundle.graph, bundle.manifest.qualification
+    sizes = {"inputs": graph.frame_bytes(graph.inputs), "expected": graph.frame_bytes(graph.outputs)}
+    sizes |= {"observed": sizes["expected"]} if claim.ran_on else {}
+    vectors = {name: bundle.member(f"vectors/{name}.bin") for name in sizes}
+    if any(len(vectors[name]) != size * len(claim.vectors) for name, size in sizes.items()):
+        raise RefusedError(f"{bundle.source}: its test vectors do not fit its graph", ALTERED)
+    found = compare(graph, vectors["expected"], vectors["observed"]) if claim.ran_on and claim.vectors else None
+    if found != claim.comparison or (claim.ran_on and not (found and found.passed)):
+        raise RefusedError(f"{bundle.source}: its test vectors do not show a passed qualification", ALTERED)

@@ -1,0 +1,30 @@
+"""Look at sealed bundles."""
+
+from pathlib import Path
+
+import click
+
+from npuseal.build.load import load_bundle
+from npuseal.cli import json_option, print_facts, print_json
+from npuseal.project import Project
+
+
+@click.command()
+@click.argument("bundle", type=click.Path(path_type=Path))
+@json_option
+def verify(bundle: Path, as_json: bool) -> None:
+    """Repeat every static check from a bundle's bytes."""
+    verified = load_bundle(Project.here(), bundle)
+    digest, manifest = verified.bundle.digest, verified.bundle.manifest
+    if as_json:
+        reports = {name: report.model_dump(mode="json") for name, report in verified.reports.items()}
+        print_json(
+            {"verdict": "pass", "digest": digest, "manifest": manifest.model_dump(mode="json"), "policy": reports}
+        )
+        return
+    waived = [
+        f"{r.rule} ({r.note})" for each in verified.reports.values() for r in each.results if r.status == "waived"
+    ]
+    policy = f"passes {', '.join(verified.reports)}" + (f"; waived: {', '.join(waived)}" if waived else "")
+    title = f"Verified {bundle}: {manifest.graph} for {manifest.target}"
+    print_facts(title, {"sha256": digest, "policy": policy, **manifest.facts()})

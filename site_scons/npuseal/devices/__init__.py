@@ -1,0 +1,1 @@
+"""What runs the AArch64 programs."""

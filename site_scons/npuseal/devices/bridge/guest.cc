@@ -1,0 +1,226 @@
+// The AArch64 libtim-vx.so of the virtual device. It has the vendor's soname and symbols, so it is also the
+// interface library that programs link against when there is no device SDK. It never enters a bundle.
+#include <fcntl.h>
+#include <malloc.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <string>
+
+#include "tim/vx/context.h"
+#include "tim/vx/graph.h"
+#include "tim/vx/tensor.h"
+#include "wire.h"
+
+#define NOT_BRIDGED(...) \
+  __VA_ARGS__ override { bridge::stop(#__VA_ARGS__ " is not bridged", 1); }
+
+namespace bridge {
+namespace {
+
+using namespace tim::vx;
+
+Wire wire;
+pid_t server;
+
+[[noreturn]] void stop(const char* reason, int status) {
+  fprintf(stderr, "virtual device: %s\n", reason);
+  _exit(status);
+}
+
+void start_server() {
+  int requests[2], replies[2];
+  if (pipe2(requests, O_CLOEXEC) != 0 || pipe2(replies, O_CLOEXEC) != 0 || (server = fork()) < 0) {
+    stop("the simulator cannot be started", 1);
+  }
+  if (server == 0) {
+    dup2(requests[0], kRequests);
+    dup2(replies[1], kReplies);
+    execl("/simulator/bin/server", "server", nullptr);
+    stop("there is no simulator here; this libtim-vx.so only works on npuseal's virtual device", 127);
+  }
+  close(requests[0]);
+  close(replies[1]);
+  wire = {fdopen(replies[0], "r"), fdopen(requests[1], "w")};
+}
+
+struct RemoteTensor final : Tensor {
+  uint32_t id;
+  size_t bytes;
+
+  bool CopyDataToTensor(const void* data, uint32_t size) override {
+    wire.send(Call::kCopyToTensor, id, size);
+    wire.send_bytes(data, bytes);
+    return wire.receive<bool>();
+  }
+  bool CopyDataFromTensor(void* data) override {
+    wire.send(Call::kCopyFromTensor, id);
+    wire.receive_bytes(data, bytes);
+    return wire.receive<bool>();
+  }
+
+  NOT_BRIDGED(const ShapeType& GetShape())
+  NOT_BRIDGED(DataType GetDataType())
+  NOT_BRIDGED(const Quantization& GetQuantization())
+  NOT_BRIDGED(TensorSpec& GetSpec())
+  NOT_BRIDGED(uint32_t GetId())
+  NOT_BRIDGED(bool SwapHandle(void*, bool, void**))
+  NOT_BRIDGED(bool SwapHandle(std::shared_ptr<Tensor>))
+  NOT_BRIDGED(bool SwapHandleWithCache(std::shared_ptr<Tensor>))
+  NOT_BRIDGED(bool FlushCacheForHandle())
+  NOT_BRIDGED(bool InvalidateCacheForHandle())
+  NOT_BRIDGED(void* map(bool))
+  NOT_BRIDGED(void unmap())
+  NOT_BRIDGED(bool IsPlaceHolder())
+  NOT_BRIDGED(bool IsConstTensor())
+  NOT_BRIDGED(bool IsScalar())
+  NOT_BRIDGED(bool SaveTensorToTextByFp32(std::string))
+  NOT_BRIDGED(void SetScalar(int8_t))
+  NOT_BRIDGED(void* ConvertTensorToData(uint8_t*))
+  NOT_BRIDGED(float* ConvertTensorToFloat32Data())
+};
+
+struct RemoteGraph final : Graph {
+  using TensorPtr = std::shared_ptr<Tensor>;
+  using OperationPtr = std::shared_ptr<Operation>;
+
+  TensorPtr CreateTensor(const TensorSpec& spec, const void* data) override {
+    const Quantization& quantization = spec.quantization_;
+    wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, quantization.Type(),
+              quantization.ChannelDim(), quantization.Scales(), quantization.ZeroPoints(), data != nullptr);
+    auto tensor = std::make_shared<RemoteTensor>();
+    tensor->id = wire.receive<uint32_t>();
+    tensor->bytes = wire.receive<size_t>();
+    if (data) wire.send_bytes(data, tensor->bytes);
+    return wire.receive<bool>() ? tensor : nullptr;
+  }
+  bool CompileToBinary(void* buffer, size_t* size) override {
+    wire.send(Call::kCompileToBinary, buffer != nullptr, *size);
+    if (buffer) wire.receive_bytes(buffer, *size);
+    *size = wire.receive<size_t>();
+    return wire.receive<bool>();
+  }
+  bool Compile() override { return wire.send(Call::kCompile), wire.receive<bool>(); }
+  bool Run() override { return wire.send(Call::kRun), wire.receive<bool>(); }
+
+  NOT_BRIDGED(void SetCompileOption(const CompileOption&))
+  NOT_BRIDGED(TensorPtr CreateTensor(const TensorSpec&, const DmaBufferDesc&))
+  NOT_BRIDGED(TensorPtr CreateIOTensor(const TensorSpec&, void*))
+  NOT_BRIDGED(TensorPtr CreateTensorPlaceHolder())
+  NOT_BRIDGED(const std::vector<TensorPtr> InputsTensor() const)
+  NOT_BRIDGED(const std::vector<TensorPtr> OutputsTensor() const)
+  NOT_BRIDGED(void UpdateTensorConsumersMap(const TensorPtr&, const Operation*))
+  NOT_BRIDGED(void RenewTensorConsumersMap(const TensorPtr&, const TensorPtr&, const Operation*))
+  NOT_BRIDGED(void UpdateTensorProducerMap(const TensorPtr&, const Operation*))
+  NOT_BRIDGED(const std::vector<OperationPtr> GetConsumersOp(TensorPtr) const)
+  NOT_BRIDGED(OperationPtr GetProducerOp(TensorPtr))
+  NOT_BRIDGED(void PrintGraph() const)
+  NOT_BRIDGED(std::vector<OperationPtr>& OpVector())
+  NOT_BRIDGED(std::map<TensorPtr, std::vector<OperationPtr>>& TensorConsumer())
+  NOT_BRIDGED(std::map<TensorPtr, OperationPtr>& TensorProducer())
+};
+
+struct RemoteContext final : Context {
+  std::shared_ptr<Graph> CreateGraph() override {
+    wire.send(Call::kCreateGraph);
+    return wire.receive<bool>() ? std::make_shared<RemoteGraph>() : nullptr;
+  }
+
+  NOT_BRIDGED(std::shared_ptr<Graph> CreateGraph(const CompileOption&))
+  NOT_BRIDGED(bool isClOnly())
+  NOT_BRIDGED(bool hasSP())
+};
+
+// The inverse of npuseal::Words.
+struct Arguments {
+  std::vector<uint32_t> words;
+
+  template <typename T>
+  void add(T value) {
+    words.push_back(static_cast<uint32_t>(value));
+  }
+  void add(float value) { std::memcpy(&words.emplace_back(), &value, sizeof value); }
+  template <typename T, size_t N>
+  void add(const std::array<T, N>& values) {
+    for (T value : values) add(value);
+  }
+  template <typename T>
+  void add(const std::vector<T>& values) {
+    add(values.size());
+    for (T value : values) add(value);
+  }
+};
+
+template <typename... T>
+uint32_t create_kernel(uint32_t kernel, const T&... values) {
+  Arguments arguments;
+  (arguments.add(values), ...);
+  wire.send(Call::kCreateKernel, kernel, arguments.words);
+  return wire.receive<uint32_t>();
+}
+
+}  // namespace
+
+// On a device the driver lives in the program's own process, so the program shares the simulator's fate.
+void lost_peer() {
+  int status = 0;
+  waitpid(server, &status, 0);
+  if (WIFSIGNALED(status)) stop(strsignal(WTERMSIG(status)), 128 + WTERMSIG(status));
+  stop("the simulator has exited", WEXITSTATUS(status) != 0 ? WEXITSTATUS(status) : 1);
+}
+
+}  // namespace bridge
+
+#pragma GCC visibility push(default)
+namespace tim::vx {
+
+__attribute__((visibility("default"))) std::shared_ptr<Context> Context::Create() {
+  if (bridge::server == 0) bridge::start_server();
+  return std::make_shared<bridge::RemoteContext>();
+}
+
+// These classes have the vendor's names but not its members. A program allocates the vendor's larger
+// object, and touches it only through the functions below and the virtual destructor.
+class Operation {
+ public:
+  explicit Operation(uint32_t id) : id_(id) {}
+  virtual ~Operation() = default;
+  Operation& BindInput(const std::shared_ptr<Tensor>& tensor);
+  Operation& BindOutput(const std::shared_ptr<Tensor>& tensor);
+
+ private:
+  uint32_t id_;
+};
+
+Operation& Operation::BindInput(const std::shared_ptr<Tensor>& tensor) {
+  bridge::wire.send(bridge::Call::kBindInput, id_, static_cast<bridge::RemoteTensor&>(*tensor).id);
+  return *this;
+}
+
+Operation& Operation::BindOutput(const std::shared_ptr<Tensor>& tensor) {
+  bridge::wire.send(bridge::Call::kBindOutput, id_, static_cast<bridge::RemoteTensor&>(*tensor).id);
+  return *this;
+}
+
+namespace ops {
+
+struct NBG : Operation {
+  NBG(Graph*, const char* nbg, size_t inputs, size_t outputs);
+};
+
+// The vendor's constructor takes no length. npuseal's programs pass the start of a malloc block.
+NBG::NBG(Graph*, const char* nbg, size_t inputs, size_t outputs)
+    : Operation([&] {
+        const size_t size = malloc_usable_size(const_cast<char*>(nbg));
+        bridge::wire.send(bridge::Call::kCreateNbg, inputs, outputs, size);
+        bridge::wire.send_bytes(nbg, size);
+        return bridge::wire.receive<uint32_t>();
+      }()) {}
+
+#include "guest_kernels.h"
+
+}  // namespace ops
+}  // namespace tim::vx
+#pragma GCC visibility pop

@@ -1,0 +1,139 @@
+// The x86-64 end of the bridge: makes each call on the vendor's real library.
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "guarded.h"
+#include "server_kernels.h"
+#include "tim/vx/context.h"
+#include "tim/vx/ops/nbg.h"
+#include "tim/vx/tensor.h"
+#include "wire.h"
+
+namespace bridge {
+
+void lost_peer() { _exit(0); }  // the program is done
+
+namespace {
+
+class Server {
+ public:
+  void serve_one() {
+    switch (wire_.receive<Call>()) {
+      case Call::kCreateGraph: return create_graph();
+      case Call::kCreateTensor: return create_tensor();
+      case Call::kCreateKernel: return create_kernel();
+      case Call::kCreateNbg: return create_nbg();
+      case Call::kBindInput: return bind(&Operation::BindInput);
+      case Call::kBindOutput: return bind(&Operation::BindOutput);
+      case Call::kCompile: return wire_.send(graph_->Compile());
+      case Call::kCompileToBinary: return compile_to_binary();
+      case Call::kRun: return wire_.send(graph_->Run());
+      case Call::kCopyToTensor: return copy_to_tensor();
+      case Call::kCopyFromTensor: return copy_from_tensor();
+    }
+    abort();
+  }
+
+ private:
+  void create_graph() {
+    operations_.clear();
+    tensors_.clear();
+    if (!context_) context_ = Context::Create();
+    graph_ = context_ ? context_->CreateGraph() : nullptr;
+    wire_.send(graph_ != nullptr);
+  }
+
+  void create_tensor() {
+    TensorSpec spec;
+    spec.datatype_ = wire_.receive<DataType>();
+    spec.shape_ = wire_.receive_vector<uint32_t>();
+    spec.attr_ = wire_.receive<TensorAttribute>();
+    spec.quantization_.Type() = wire_.receive<QuantType>();
+    spec.quantization_.ChannelDim() = wire_.receive<int32_t>();
+    spec.quantization_.Scales() = wire_.receive_vector<float>();
+    spec.quantization_.ZeroPoints() = wire_.receive_vector<int32_t>();
+    const size_t bytes = spec.GetByteSize();
+    // The vendor's library may read a constant again as late as the compile.
+    std::vector<char>& data = kept_.emplace_back(wire_.receive<bool>() ? bytes : 0);
+    wire_.send(static_cast<uint32_t>(tensors_.size()), bytes);
+    wire_.receive_bytes(data.data(), data.size());
+    tensors_.push_back(graph_->CreateTensor(spec, data.empty() ? nullptr : data.data()));
+    wire_.send(tensors_.back() != nullptr);
+  }
+
+  void create_kernel() {
+    const auto kernel = wire_.receive<uint32_t>();
+    const auto words = wire_.receive_vector<uint32_t>();
+    keep(construct(*graph_, kernel, npuseal::Words(words.data())));
+  }
+
+  void create_nbg() {
+    const auto inputs = wire_.receive<size_t>();
+    const auto outputs = wire_.receive<size_t>();
+    const char* nbg = kept_.emplace_back(wire_.receive_vector<char>()).data();
+    keep(graph_->CreateOperation<ops::NBG>(nbg, inputs, outputs));
+  }
+
+  void keep(std::shared_ptr<Operation> operation) {
+    wire_.send(static_cast<uint32_t>(operations_.size()));
+    operations_.push_back(operation);
+  }
+
+  void bind(Operation& (Operation::*method)(const std::shared_ptr<Tensor>&)) {
+    Operation& operation = *operations_.at(wire_.receive<uint32_t>());
+    (operation.*method)(tensors_.at(wire_.receive<uint32_t>()));
+  }
+
+  void compile_to_binary() {
+    const bool has_buffer = wire_.receive<bool>();
+    size_t size = wire_.receive<size_t>();
+    const bool done = fill(has_buffer ? size : 0, [&](char* buffer) {
+      return graph_->CompileToBinary(has_buffer ? buffer : nullptr, &size);
+    });
+    wire_.send(size, done);
+  }
+
+  void copy_to_tensor() {
+    Tensor& tensor = *tensors_.at(wire_.receive<uint32_t>());
+    const auto size = wire_.receive<uint32_t>();
+    std::vector<char> data(tensor.GetSpec().GetByteSize());
+    wire_.receive_bytes(data.data(), data.size());
+    wire_.send(tensor.CopyDataToTensor(data.data(), size));
+  }
+
+  void copy_from_tensor() {
+    Tensor& tensor = *tensors_.at(wire_.receive<uint32_t>());
+    wire_.send(fill(tensor.GetSpec().GetByteSize(), [&](char* data) { return tensor.CopyDataFromTensor(data); }));
+  }
+
+  // The program's own canaries cannot see an overrun on this side of the pipe.
+  template <typename Writer>
+  bool fill(size_t size, Writer write) {
+    npuseal::Guarded buffer(size);
+    const bool done = buffer && write(buffer.data());
+    if (!buffer || !buffer.intact()) {
+      fputs("virtual device: out of memory, or the simulator wrote outside a buffer\n", stderr);
+      _exit(1);
+    }
+    wire_.send_bytes(buffer.data(), size);
+    return done;
+  }
+
+  Wire wire_{fdopen(kRequests, "r"), fdopen(kReplies, "w")};
+  std::vector<std::vector<char>> kept_;
+  std::shared_ptr<Context> context_;
+  std::shared_ptr<Graph> graph_;
+  std::vector<std::shared_ptr<Tensor>> tensors_;
+  std::vector<std::shared_ptr<Operation>> operations_;
+};
+
+}  // namespace
+}  // namespace bridge
+
+int main() {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setvbuf(stdout, nullptr, _IONBF, 0);  // the vendor's last words must survive its crash
+  for (bridge::Server server;;) server.serve_one();
+}

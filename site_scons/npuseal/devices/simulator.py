@@ -1,0 +1,102 @@
+"""The parts of the virtual device, each built once from the pinned tools."""
+
+import functools
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal.graph.ops import KERNELS
+from npuseal.native.programs import SOURCES, Sdk
+from npuseal.native.render import render
+from npuseal.native.toolchain import COMMON_FLAGS, Compiler
+from npuseal.project import PACKAGE, files_under, fingerprint
+from npuseal.schema import Bytes, sha256
+from npuseal.tools import Tool, built_once, require
+
+BRIDGE = Path(__file__).parent / "bridge"
+LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
+SYSTEM = (
+    *("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"),
+    *("libstdc++.so.6", "libgcc_s.so.1"),
+)
+QEMU_NEEDS = (
+    *("libcapstone.so.5", "libz.so.1", "libglib-2.0.so.0", "libgmodule-2.0.so.0"),
+    *("libiconv.so.2", "libpcre2-8.so.0"),
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    cross: Compiler
+    native: Compiler
+
+    @functools.cached_property
+    def root(self) -> Path:
+        """An AArch64 root file system: glibc 2.17, the C++ runtime, and the bridge as its TIM-VX."""
+
+        def build(folder: Path) -> None:
+            _copy([self.cross.runtime_library("ld-linux-aarch64.so.1")], folder / "lib")
+            _copy(map(self.cross.runtime_library, SYSTEM), folder / "lib64")
+            flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s", "-Wl,-soname,libtim-vx.so"]
+            (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags))
+
+        return built_once("device-root", [self.cross.identity, self._sources], build)
+
+    @functools.cached_property
+    def simulator(self) -> Path:
+        """Everything x86-64: QEMU, the vendor's libraries and the bridge's server. It is mounted at /simulator."""
+
+        def build(folder: Path) -> None:
+            sdk, qemu = require(Tool.TIM_VX_SDK), require(Tool.QEMU_BUBBLEWRAP)
+            _copy(map(self.native.runtime_library, (*SYSTEM, Path(LOADER).name)), folder / "lib")
+            _copy([*(sdk / "lib").iterdir(), *(qemu / "lib" / name for name in QEMU_NEEDS)], folder / "lib")
+            _copy((sdk / "include" / "CL").iterdir(), folder / "include" / "CL")
+            _copy([qemu / "bin" / "qemu-execve-aarch64"], folder / "bin")
+            flags = [
+                *("-s", f"-Wl,--dynamic-linker={LOADER}", "-Wl,--disable-new-dtags,-rpath,/simulator/lib"),
+                *("-Lvendor/lib", "-ltim-vx", "-Wl,--allow-shlib-undefined", "-pthread"),
+            ]
+            (folder / "bin" / "server").write_bytes(self._bridge(self.native, "server", flags))
+            (folder / "bin" / "server").chmod(0o755)
+
+        return built_once("simulator", [self.native.identity, Tool.QEMU_BUBBLEWRAP.pin, self._sources], build)
+
+    @functools.cached_property
+    def warden(self) -> Path:
+        source = PACKAGE / "sandbox" / "warden.cc"
+
+        def build(folder: Path) -> None:
+            program = self.native.build([*COMMON_FLAGS, "-static", "-s", "warden.cc"], {"warden.cc": source})
+            (folder / "warden").write_bytes(program)
+            (folder / "warden").chmod(0o755)
+
+        return built_once("warden", [self.native.identity, fingerprint([source])], build) / "warden"
+
+    @property
+    def interface(self) -> Sdk:
+        """The vendor's headers, and a library that has the vendor's soname and symbols."""
+        return Sdk(require(Tool.TIM_VX_SDK) / "include", self.root / "lib64" / "libtim-vx.so", Tool.TIM_VX_SDK.pin)
+
+    @functools.cached_property
+    def _sources(self) -> str:
+        own = fingerprint([Path(__file__), *files_under(BRIDGE), SOURCES / "words.h", SOURCES / "guarded.h"])
+        return sha256(f"{own} {Tool.TIM_VX_SDK.pin} {list(KERNELS.values())}".encode())
+
+    def _bridge(self, compiler: Compiler, end: str, flags: list[str]) -> bytes:
+        constructors = list({kernel.cpp_class: kernel for kernel in KERNELS.values()}.values())
+        inputs: dict[str, Bytes | Path] = {
+            "bridge": BRIDGE,
+            "src": SOURCES,
+            "vendor": require(Tool.TIM_VX_SDK),
+            f"{end}_kernels.h": render(BRIDGE / f"{end}_kernels.h.j2", kernels=constructors),
+        }
+        includes = ["-I.", "-Isrc", "-isystem", "vendor/include"]
+        return compiler.build([*COMMON_FLAGS, "-O1", *includes, f"bridge/{end}.cc", *flags], inputs)
+
+
+def _copy(paths: Iterable[Path], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        shutil.copyfile(path, folder / path.name)
+        (folder / path.name).chmod(0o755)

@@ -1,0 +1,54 @@
+"""The virtual device: QEMU runs the AArch64 program, and the bridge takes its calls to the real simulator."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from npuseal.devices.device import Task
+from npuseal.devices.simulator import LOADER, Parts
+from npuseal.sandbox import Job, Outcome, Sandbox
+from npuseal.target import Origin, Target
+
+QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
+
+
+def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
+    """The whole environment: the vendor's libraries read over 200 other variables, and some change the NBG."""
+    return {
+        "VSIMULATOR_CONFIG": target.chip.name,
+        "VSIMULATOR_CONTIGUOUS_SIZE": str(max(1024, memory_mib // 2) << 20),  # decimal only; unset, it costs 4 GiB
+        "VIV_VX_ENABLE_DDR_CIRCULAR_BUFFER": "0",  # without it, many NBGs abort when they are run
+        "VIVANTE_SDK_DIR": "/simulator",  # for the shader compiler's header
+        "TMPDIR": ".",  # its cache goes in the scratch folder
+    }
+
+
+class VirtualDevice:
+    origin: Origin = "simulator"
+    description = "the vendor's simulator"
+
+    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox) -> None:
+        self.target, self.parts, self.sandbox = target, parts, sandbox
+
+    def execute(self, task: Task) -> Outcome:
+        with self._job(task) as job:
+            return self.sandbox.run(job, task.stdin)
+
+    @contextlib.contextmanager
+    def _job(self, task: Task) -> Iterator[Job]:
+        with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
+            stage = Path(private, "stage")
+            for name, content in task.files.items():
+                (stage / name).parent.mkdir(parents=True, exist_ok=True)
+                (stage / name).write_bytes(content)
+            for path in (stage, *stage.rglob("*")):
+                path.chmod(0o755)
+            system = {f"/{path.name}": path for path in self.parts.root.iterdir()}
+            yield Job(
+                command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
+                mounts={**system, "/simulator": self.parts.simulator, "/stage": stage},
+                limits=task.limits,
+                environment=simulator_settings(self.target, task.limits.memory_mib),
+                collect=task.fetch,
+            )

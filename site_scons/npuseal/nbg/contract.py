@@ -1,0 +1,66 @@
+"""Hold an NBG against the target and the graph that it claims to be for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from npuseal import nbg as container
+from npuseal.errors import RefusedError
+from npuseal.graph.model import Graph, Tensor
+from npuseal.graph.plan import vendor_order
+from npuseal.schema import Bytes
+from npuseal.target import Target
+
+SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
+
+
+def check_nbg(data: Bytes, source: str, graph: Graph, target: Target) -> container.Nbg:
+    nbg = container.parse(data, source)
+    if nbg.product != target.chip.customer_id:
+        hint = "It was compiled for another chip."
+        if nbg.product == SIMULATOR_FALLBACK:
+            hint = f"The simulator silently compiles for this chip when it does not know a name. Is {target.chip.name} right?"
+        expected = f"expected product {target.chip.customer_id:#010x} for the target {target.name}"
+        raise RefusedError(f"{source}: {expected}, found {nbg.product:#010x}", hint)
+    if nbg.version not in target.nbg_versions:
+        versions = " or ".join(f"{version:#010x}" for version in target.nbg_versions)
+        raise RefusedError(
+            f"{source}: expected NBG version {versions} for the target {target.name}, found {nbg.version:#010x}",
+            "Use a compiler that matches the device's driver. The target's nbg_versions lists what that loads.",
+        )
+    if mismatches := list(_mismatches(nbg, graph)):
+        raise RefusedError(
+            "\n  ".join([f"{source} does not match the graph {graph.name}", *mismatches]),
+            "Inputs and outputs are matched by position. The driver would refuse this without a word, or crash.",
+        )
+    return nbg
+
+
+def as_tensor(name: str, found: container.Tensor) -> Tensor:
+    """An NBG's descriptor in the graph's terms, unvalidated."""
+    kind = found.quantisation
+    scale = kind.scale if kind.fixed_point_pos is None else 2.0 ** -max(min(kind.fixed_point_pos, 126), -127)
+    return Tensor.model_construct(
+        name=name,
+        dtype=found.dtype,
+        shape=vendor_order(found.dims),
+        scales=() if scale is None else (float(np.float32(scale)),),
+        zero_point=kind.zero_point or 0,
+    )
+
+
+def _mismatches(nbg: container.Nbg, graph: Graph) -> Iterator[str]:
+    for kind, names, descriptors in (("input", graph.inputs, nbg.inputs), ("output", graph.outputs, nbg.outputs)):
+        if len(names) != len(descriptors):
+            yield f"expected {len(names)} {kind}s, found {len(descriptors)}"
+            continue
+        for index, (expected, descriptor) in enumerate(zip(graph.select(names), descriptors, strict=True)):
+            found = as_tensor(expected.name, descriptor)
+            if _essence(found) != _essence(expected) or descriptor.object_type != 0:
+                yield f"{kind} {index} ({expected.name}): expected {expected.describe()}; found {found.describe()}"
+
+
+def _essence(tensor: Tensor) -> object:
+    """The driver ignores leading axes of size 1."""
+    first = next((axis for axis, size in enumerate(tensor.shape) if size != 1), len(tensor.shape))
+    return tensor.dtype, tensor.shape[first:], tensor.scales, tensor.zero_point

@@ -1,0 +1,78 @@
+"""Policy files: which rules apply, with what values, and what is waived."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StringConstraints
+
+from npuseal.errors import InputError, unknown
+from npuseal.policy.rule import Rule
+from npuseal.policy.rules import RULES
+from npuseal.schema import Bytes, Model, canonical, sha256, validate
+from npuseal.text import load_toml
+
+
+class Waiver(Model):
+    rule: str
+    reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    only: str = ""  # covers just the findings whose message holds this text
+
+
+class PolicyFile(Model):
+    format: Literal[1] = 1
+    extends: str | None = None
+    rules: dict[str, dict[str, Any]] = Field(default={})
+    waivers: tuple[Waiver, ...] = ()
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    rules: tuple[Rule, ...]
+    waivers: tuple[Waiver, ...]
+
+    @property
+    def digest(self) -> str:
+        """Of what the policy demands, however its files are laid out or commented."""
+        rules = {rule.id: rule.model_dump(mode="json") for rule in self.rules}
+        return sha256(canonical({"rules": rules, "waivers": [waiver.model_dump() for waiver in self.waivers]}))
+
+
+def parse_policy(chain: Sequence[tuple[str, Bytes]]) -> Policy:
+    """`chain` is a policy's file, then the one that it extends, and so on."""
+    rules: dict[str, Rule] = {}
+    waivers: list[Waiver] = []
+    for source, data in reversed(chain):
+        file = validate(PolicyFile, load_toml(data, source), source)
+        for rule_id, values in file.rules.items():
+            _require_known(rule_id, RULES, f"{source}: rules")
+            inherited = rules[rule_id].model_dump(mode="json") if rule_id in rules else {}
+            where = f"{source}: rules.{rule_id}"
+            rules[rule_id] = validate(RULES[rule_id], _merge(inherited, values, where), where)
+        for waiver in file.waivers:
+            _require_known(waiver.rule, rules, f"{source}: waivers")
+            waivers.append(waiver)
+    if not rules:
+        raise InputError(
+            f"{chain[0][0]}: it has no rules, so it could never fail", 'Add some, or extends = "hardening".'
+        )
+    return Policy(PurePath(chain[0][0]).stem, tuple(rules[each] for each in RULES if each in rules), tuple(waivers))
+
+
+def _require_known(rule_id: str, known: dict[str, Any], where: str) -> None:
+    if rule_id not in known:
+        mistake = unknown("rule", rule_id, known)
+        raise InputError(f"{where}: {mistake.message}", mistake.hint)
+
+
+def _merge(inherited: dict[str, Any], values: dict[str, Any], where: str) -> dict[str, Any]:
+    """A value replaces the inherited one; a list under `add` lengthens it."""
+    merged = inherited | values
+    additions = merged.pop("add", {})
+    for key, items in additions.items() if isinstance(additions, dict) else [("add", None)]:
+        if not isinstance(items, list) or not isinstance(merged.get(key, []), list):
+            raise InputError(f'{where}: add: expected lists, such as add.allowed = ["name"]')
+        merged[key] = [*merged.get(key, []), *items]
+    return merged

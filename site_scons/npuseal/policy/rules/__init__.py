@@ -1,0 +1,11 @@
+"""Every rule, by its stable id."""
+
+from npuseal.policy.rule import Rule
+from npuseal.policy.rules import hardening, linking, literals
+
+RULES: dict[str, type[Rule]] = {
+    member.id: member
+    for module in (hardening, linking, literals)
+    for member in vars(module).values()
+    if isinstance(member, type) and issubclass(member, Rule) and hasattr(member, "id")
+}

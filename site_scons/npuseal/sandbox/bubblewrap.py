@@ -1,0 +1,70 @@
+"""The default sandbox. It needs user namespaces, and no privileges."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from npuseal.sandbox.job import Job, Sandbox
+from npuseal.sandbox.limits import Outcome
+from npuseal.tools import Tool, require
+
+
+class Bubblewrap(Sandbox):
+    name = "bwrap"
+    advice = (
+        "bubblewrap needs unprivileged user namespaces. Allow them with "
+        "`sudo sysctl user.max_user_namespaces=15000`; on Ubuntu 23.10 and later also "
+        "`kernel.apparmor_restrict_unprivileged_userns=0`, and on older Debian "
+        "`kernel.unprivileged_userns_clone=1`. A container must be started with `--privileged`."
+    )
+
+    def __init__(self, warden: Path) -> None:
+        self.warden = warden
+
+    def command(self, job: Job) -> list[str]:
+        if _is_real_root():  # the warden leaves root once the mounts are made
+            user = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+        else:
+            user = ["--unshare-user", "--uid", "65534", "--gid", "65534"]
+        mounts = [
+            ("--symlink", str(path.readlink()), place) if path.is_symlink() else ("--ro-bind", str(path), place)
+            for place, path in {**job.mounts, "/warden": self.warden}.items()
+        ]
+        return [
+            str(require(Tool.QEMU_BUBBLEWRAP) / "bin" / "bwrap"),
+            *("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+            *("--hostname", "npuseal"),
+            *("--cap-drop", "ALL", *user),
+            *("--as-pid-1", "--die-with-parent", "--new-session", "--clearenv"),
+            *(word for setting in job.environment.items() for word in ("--setenv", *setting)),
+            *(word for mount in mounts for word in mount),
+            *("--proc", "/proc"),  # the simulator crashes without it
+            *("--dir", "/tmp"),  # noqa: S108
+            *("--remount-ro", "/"),
+            *("/warden", *job.warden_arguments()),
+        ]
+
+    def _run(self, job: Job, stdin: bytes) -> Outcome:
+        # Files, not pipes: the file size limit then bounds the program's output too.
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            try:
+                status = subprocess.run(
+                    self.command(job),
+                    input=stdin,
+                    stdout=out,
+                    stderr=err,
+                    env={},
+                    timeout=job.limits.wall_seconds,
+                    check=False,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                status = None
+            out.seek(0)
+            err.seek(0)
+            return Outcome(status, out.read(), err.read())
+
+
+def _is_real_root() -> bool:
+    """Root of a container with its own user namespace is an ordinary user to the kernel."""
+    return os.getuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]

@@ -1,0 +1,59 @@
+"""What every kind of sandbox is asked to do. Each starts warden.cc, which starts the program."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Protocol
+
+from npuseal.errors import BlockedError
+from npuseal.sandbox.limits import Limits, Outcome
+
+WARDEN_FAILED = 125
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    mounts: Mapping[str, Path]  # read-only, by their place inside; any user must be able to read them
+    limits: Limits
+    environment: Mapping[str, str] = field(default_factory=dict)
+    collect: bool = False  # hand back the files that it leaves under /tmp
+
+    def warden_arguments(self) -> list[str]:
+        limits = self.limits
+        numbers = (
+            *(limits.cpu_seconds, limits.memory_mib << 20, limits.processes),
+            *(limits.file_mib << 20, limits.files, limits.descriptors),
+        )
+        return ["collect" if self.collect else "pass", *map(str, numbers), *self.command]
+
+
+class Process(Protocol):
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+
+    def kill(self) -> None: ...
+    def wait(self) -> int: ...
+
+
+class Sandbox(ABC):
+    name: str
+    advice: str  # how to get this kind of isolation
+
+    @abstractmethod
+    def _run(self, job: Job, stdin: bytes) -> Outcome: ...
+
+    def run(self, job: Job, stdin: bytes = b"") -> Outcome:
+        outcome = self._run(job, stdin)
+        if outcome.status in {1, WARDEN_FAILED} and outcome.stderr.startswith((b"bwrap:", b"warden:")):
+            reason = outcome.stderr.decode(errors="replace").strip()
+            raise BlockedError(f"there is no isolation here, and vendor code never runs without: {reason}", self.advice)
+        if not job.collect or outcome.status is None:
+            return outcome
+        files, data, start = {}, outcome.stdout, 0
+        while (end := data.find(b"\0", start)) >= 0:
+            size, name = data[start:end].decode(errors="backslashreplace").split(" ", 1)
+            start = end + 1 + int(size)
+            files[name] = data[end + 1 : start]
+        return Outcome(outcome.status, files.pop("stdout", b""), outcome.stderr, files)

@@ -1,0 +1,61 @@
+"""A target: which chip, what its system offers a program, and which compilers it trusts."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from npuseal.errors import InputError
+from npuseal.schema import Bytes, Model, Name, validate
+from npuseal.text import load_toml
+
+Origin = Literal["simulator", "device", "no-kernel-sdk", "imported"]
+Word = Annotated[int, Field(ge=0, le=0xFFFFFFFF, strict=True)]
+Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
+
+
+class Chip(Model):
+    name: Annotated[str, StringConstraints(pattern=r"^\w+$")]
+    model: Word
+    revision: Word
+    product_id: Word
+    eco_id: Word
+    customer_id: Word  # what an NBG's header calls the product
+
+
+class Abi(Model):
+    machine: Literal["AArch64"] = "AArch64"
+    symbol_versions: dict[str, Version] = Field(
+        default={"GLIBC": "2.17", "GLIBCXX": "3.4.21", "CXXABI": "1.3.9", "GCC": "4.7.0"}
+    )
+    branch_protection: tuple[Literal["bti", "pac"], ...] = ()
+    # Where TIM-VX's virtual methods lie. Every build measures these in the headers that it uses, and stops
+    # if they differ. They are kept here so that a bundle is verified by the verifier's numbers, not its own.
+    vtables: dict[str, Word] = Field(
+        default={
+            "Context::CreateGraph": 16,
+            "Graph::CreateTensor": 24,
+            "Graph::Compile": 56,
+            "Graph::CompileToBinary": 64,
+            "Graph::Run": 72,
+            "Tensor::CopyDataToTensor": 56,
+            "Tensor::CopyDataFromTensor": 64,
+        }
+    )
+
+
+class Target(Model):
+    format: Literal[1] = 1
+    name: Name
+    description: str = ""
+    notes: str = ""
+    chip: Chip
+    nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
+    origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
+    abi: Abi = Abi()
+
+
+def parse_target(name: str, data: Bytes, source: str) -> Target:
+    fields = load_toml(data, source)
+    if fields.setdefault("name", name) != name:
+        raise InputError(f"{source}: name: expected the file's own, {name!r}, found {fields['name']!r}")
+    return validate(Target, fields, source)

@@ -1,0 +1,56 @@
+"""Text, TOML and JSON as users really save them."""
+
+import json
+import tomllib
+from typing import Any
+
+from npuseal.errors import InputError
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def decode_text(data: bytes | memoryview, source: str) -> str:
+    """Text as editors save it: with or without a byte order mark, with any line ending."""
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{source}: {len(data):,} bytes is over the limit of {MAX_TEXT_BYTES:,} for text")
+    raw = bytes(data)
+    try:
+        text = raw.decode("utf-16" if raw[:2] in {b"\xff\xfe", b"\xfe\xff"} else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        found = f"expected UTF-8 text, found byte {raw[error.start]:#04x}"
+        raise InputError(f"{source}:{line}: {found}", "Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str) -> str:
+    """Text from a file, with nothing left in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def format_facts(title: str, facts: dict[str, str]) -> str:
+    width = max(map(len, facts), default=0) + 2
+    return printable("\n".join([title, *(f"  {label:{width}}{text}" for label, text in facts.items())]))
+
+
+def load_toml(data: bytes | memoryview, source: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(data, source))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source}: not valid TOML: {error}") from None
+
+
+def load_json(data: bytes | memoryview, source: str) -> Any:  # noqa: ANN401
+    try:
+        return json.loads(decode_text(data, source), object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source}: not valid JSON: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in value:
+            raise ValueError(f"the key {key!r} appears twice")
+        value[key] = item
+    return value

@@ -1,0 +1,127 @@
+"""Conan owns every native tool. A receipt for each one lets later builds find it without starting Conan."""
+
+import enum
+import functools
+import json
+import os
+import platform
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from npuseal import files
+from npuseal.errors import BlockedError, RefusedError
+from npuseal.project import DEFAULTS, fingerprint, home
+
+PROFILE = DEFAULTS / "toolchains" / "profiles" / "linux-x86_64"
+# What runs during a build. Conan does not notice a changed file, so each build looks at these itself;
+# `npuseal doctor` has Conan check all the others.
+WATCHED = ("bin/*", "sbin/*", "lib/*.so*", "libexec/gcc/*/*/*", "include/tim/vx/*.h")
+
+
+class Tool(enum.StrEnum):
+    GCC_AARCH64 = "gcc-aarch64"
+    GCC_X86_64 = "gcc-x86_64"
+    QEMU_BUBBLEWRAP = "qemu-bubblewrap"
+    TIM_VX_SDK = "tim-vx-sdk"
+
+    @property
+    def lock(self) -> Path:
+        return DEFAULTS / "toolchains" / "locks" / f"{self}.toml"
+
+    @property
+    def recipe(self) -> Path:
+        name = self if self is Tool.TIM_VX_SDK else "conda-environment"
+        return DEFAULTS / "packages" / name / "conanfile.py"
+
+    @functools.cached_property
+    def pin(self) -> str:
+        """Changes whenever the tool's files may."""
+        return fingerprint([self.lock, self.recipe, PROFILE])
+
+    @property
+    def receipt(self) -> Path:
+        return home() / "receipts" / f"{self}-{self.pin[:16]}.json"
+
+    def packages(self) -> list[dict[str, Any]]:
+        return list(tomllib.loads(self.lock.read_text())["package"])
+
+
+BUILD_TOOLS = (Tool.GCC_AARCH64, Tool.GCC_X86_64, Tool.QEMU_BUBBLEWRAP, Tool.TIM_VX_SDK)
+
+
+@functools.cache
+def require(tool: Tool) -> Path:
+    """The tool's folder: fetched if need be, and unchanged since it was."""
+    if (receipt := _receipt(tool)) is None:
+        with files.locked(home() / "conan.lock", "waiting for another build to fetch the tools"):
+            receipt = _receipt(tool) or _fetch(tool)
+    folder = home() / str(receipt["folder"])
+    for name, (stamp, digest) in receipt["watched"].items():
+        path = folder / name
+        if not path.is_file() or (_stamp(path) != stamp and fingerprint([path]) != digest):
+            raise RefusedError(
+                f"{path} is not the file that was fetched for {tool}",
+                f"Delete {folder}, and the next build fetches it again.",
+            )
+    return folder
+
+
+def conan(*arguments: str | Path, capture: bool = True) -> subprocess.CompletedProcess[str]:
+    """Run Conan in npuseal's private home. It changes the working folder, so it gets its own process."""
+    (folder := home() / "conan").mkdir(parents=True, exist_ok=True)
+    return subprocess.run(
+        [sys.executable, "-m", "conans.conan", *arguments],
+        env={**os.environ, "CONAN_HOME": str(folder)},
+        cwd=folder if capture else None,
+        stdout=subprocess.PIPE if capture else None,
+        text=True,
+        check=False,
+    )
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _receipt(tool: Tool) -> dict[str, Any] | None:
+    try:
+        receipt: dict[str, Any] = json.loads(tool.receipt.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return receipt if (home() / receipt["folder"]).is_dir() else None
+
+
+def _fetch(tool: Tool) -> dict[str, Any]:
+    if (found := (platform.system(), platform.machine())) != ("Linux", "x86_64"):
+        raise BlockedError(f"the vendor's simulator needs x86-64 Linux, and this is {found[1]} {found[0]}")
+    sys.stderr.write(f"npuseal: fetching {tool} into {home()} (once)\n")
+    # The exact revision, because a warm Conan home would silently keep an older recipe.
+    reference = _conan_json(tool, "export", tool.recipe, f"--name={tool}", "--no-remote")["reference"]
+    if tool.receipt.exists():  # its folder was deleted, which Conan's own records do not know
+        _conan_json(tool, "remove", f"{reference}:*", "--confirm")
+    install = ("install", f"--requires={reference}", f"--profile:all={PROFILE}", "--envs-generation=false")
+    graph = _conan_json(tool, *install, "--build=missing", "--no-remote")["graph"]
+    folder = Path(graph["nodes"]["1"]["package_folder"])
+    conan("cache", "clean", "-verror")
+    watched = [path for pattern in WATCHED for path in folder.glob(pattern) if path.is_file()]
+    receipt = {
+        "folder": str(folder.relative_to(home())),
+        "watched": {str(path.relative_to(folder)): [_stamp(path), fingerprint([path])] for path in watched},
+    }
+    files.write(tool.receipt, json.dumps(receipt).encode())
+    return receipt
+
+
+def _conan_json(tool: Tool, *arguments: str | Path) -> Any:  # noqa: ANN401
+    result = conan(*arguments, "--format=json", "-verror")
+    if result.returncode:
+        raise BlockedError(
+            f"{tool} could not be fetched; the reason is above",
+            "The first build needs PyPI and conda-forge. It follows pip's settings and HTTPS_PROXY, and "
+            "NPUSEAL_CONDA_CHANNEL names a mirror of conda-forge. It is safe to run the command again.",
+        )
+    return json.loads(result.stdout)

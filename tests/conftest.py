@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from npuseal.build.options import Options
+from npuseal.build.workshop import Workshop
+from projects import Folder
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("quick")
+
+
+def pytest_sessionfinish(session):
+    """In CI a skipped test is a failure."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") == "true" and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nCI=true: a skipped test is a failure")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A new, empty project."""
+    return Folder.create(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """A project in which erf_mask has been built for sim. Tests must not change it."""
+    folder = Folder.create(tmp_path_factory.mktemp("built"))
+    folder.scons("graph=erf_mask")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def workshop():
+    return Workshop(Options())
