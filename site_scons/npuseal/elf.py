@@ -101,7 +101,7 @@ class Elf:
 
 def parse_elf(data: Bytes, source: str) -> Elf:
     view = memoryview(data)
-    if view[:4] != b"\x7fELF":
+    if bytes(view[:4]) != b"\x7fELF":
         found = f"one that begins with {bytes(view[:8])!r}" if view else "an empty one"
         raise InputError(f"{source}: expected an ELF file, found {found}", "Give a linked program or shared library.")
     try:

@@ -18,8 +18,11 @@ from npuseal.project import Project
 from npuseal.tools import Tool, require
 
 
-class StageFailure(BuildError):  # type: ignore[misc]
+class StageError(BuildError):  # type: ignore[misc]
     """A stage ended in one of our own errors, having written nothing that SCons does not know of."""
+
+    # SCons sets every failure's exit status to 2; ours tells refused from blocked.
+    exitstatus = property(lambda self: self.status, lambda _self, _value: None)
 
 
 def configure(arguments: Iterable[tuple[str, str]]) -> None:
@@ -80,7 +83,7 @@ def _take_build_folder(folder: Path) -> Path:
 
     @atexit.register
     def release() -> None:
-        if all(isinstance(failure, StageFailure) for failure in Script.GetBuildFailures()):
+        if all(isinstance(failure, StageError) for failure in Script.GetBuildFailures()):
             unfinished.unlink(missing_ok=True)
         held.close()
 
@@ -98,7 +101,7 @@ def _action(project: Project, options: Options, layout: Layout, stage: Stage, un
             error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
             stale = f"\n{project.show(layout.bundle)} is from an earlier build." if layout.bundle.exists() else ""
             text = f"{error.verdict}: {error}{stale}"
-            raise StageFailure(errstr=text, status=error.exit_status, exitstatus=error.exit_status) from None
+            raise StageError(errstr=text, status=error.exit_status) from None
         sys.stdout.write(f"{summary}\n" if summary else "")
 
     return Script.Action(_Call(run), f"{stage.label:8}$TARGET")

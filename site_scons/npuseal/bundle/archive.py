@@ -27,7 +27,7 @@ def pack(members: Mapping[str, Bytes]) -> Iterator[Bytes]:
 def unpack(data: Bytes, source: str) -> dict[str, memoryview]:
     """Views into `data`, in its order. Each header is encoded again, and must come out the same."""
     view = memoryview(data)
-    if view[:14] != b"manifest.json\0" and view[257:262] != b"ustar":
+    if bytes(view[:14]) != b"manifest.json\0" and bytes(view[257:262]) != b"ustar":
         raise InputError(
             f"{source}: expected a bundle, found a file that is no tar", "`scons` writes bundles to dist/."
         )

@@ -4,14 +4,15 @@ import warnings
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError, nodes
+from ruamel.yaml import YAML, nodes
+from ruamel.yaml.error import YAMLError
 
 from npuseal.errors import InputError
 from npuseal.graph.render import Rendered
 from npuseal.schema import M, explain, field_path
 
 MAX_DEPTH = 32
-MAX_VALUES = 1_000_000  # counts what aliases repeat
+MAX_VALUES = 300_000  # counts what aliases repeat
 
 Location = tuple[int | str, ...]
 

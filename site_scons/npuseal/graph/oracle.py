@@ -71,7 +71,7 @@ def errors_in_codes(expected: Array, found: Array) -> Array:
     if expected.dtype.kind == "f":
         peaks = np.abs(expected).max(axis=tuple(range(1, expected.ndim)), keepdims=True)
         distance = np.ceil(distance / np.spacing(np.maximum(peaks, 2**-10).astype(expected.dtype)))
-    return np.minimum(np.nan_to_num(distance, nan=2**32), 2**32).astype(np.int64)
+    return np.asarray(np.minimum(np.nan_to_num(distance, nan=2**32), 2**32), np.int64)
 
 
 def compare(graph: Graph, expected: Bytes, found: Bytes) -> Comparison:

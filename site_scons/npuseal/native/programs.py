@@ -67,7 +67,7 @@ class ProgramBuilder:
             kernels=[kernel.name for kernel in kernels],
             description=_description(graph),
         )
-        parts = ["compile", "process", "vx", *dict.fromkeys(kernels)]
+        parts: list[str | Kernel] = ["compile", "process", "vx", *dict.fromkeys(kernels)]
         return self.link(source, graph.weights, parts, ["-pie"])
 
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
@@ -85,7 +85,7 @@ class ProgramBuilder:
         }
         # Whether the SDK's own needs are met is decided against the image, when publishing.
         libraries = ["libtim-vx.so", "-Wl,--allow-shlib-undefined"]
-        arguments = [*self.flags, *LINKING, *flags, "graph.cc", *objects, *libraries]
+        arguments: list[str | Path] = [*self.flags, *LINKING, *flags, "graph.cc", *objects, *libraries]
         return Program(source, self.compiler.build(arguments, inputs | self._headers))
 
     @property

@@ -1,12 +1,13 @@
 """Hold an NBG against the target and the graph that it claims to be for."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from npuseal import nbg as container
 from npuseal.errors import RefusedError
-from npuseal.graph.model import Graph, Tensor
+from npuseal.graph.model import DType, Graph, Tensor
 from npuseal.graph.plan import vendor_order
 from npuseal.schema import Bytes
 from npuseal.target import Target
@@ -19,7 +20,7 @@ def check_nbg(data: Bytes, source: str, graph: Graph, target: Target) -> contain
     if nbg.product != target.chip.customer_id:
         hint = "It was compiled for another chip."
         if nbg.product == SIMULATOR_FALLBACK:
-            hint = f"The simulator silently compiles for this chip when it does not know a name. Is {target.chip.name} right?"
+            hint = f"The simulator silently picks this chip for a name that it does not know: check {target.chip.name}."
         expected = f"expected product {target.chip.customer_id:#010x} for the target {target.name}"
         raise RefusedError(f"{source}: {expected}, found {nbg.product:#010x}", hint)
     if nbg.version not in target.nbg_versions:
@@ -42,7 +43,7 @@ def as_tensor(name: str, found: container.Tensor) -> Tensor:
     scale = kind.scale if kind.fixed_point_pos is None else 2.0 ** -max(min(kind.fixed_point_pos, 126), -127)
     return Tensor.model_construct(
         name=name,
-        dtype=found.dtype,
+        dtype=cast("DType", found.dtype),
         shape=vendor_order(found.dims),
         scales=() if scale is None else (float(np.float32(scale)),),
         zero_point=kind.zero_point or 0,
