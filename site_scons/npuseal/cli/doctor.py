@@ -39,9 +39,8 @@ def check_home() -> str:
 
 
 def check_tools() -> str:
-    if not _fetched():
-        return "not all fetched yet; the first build does that"
-    present = [tool for tool in Tool if tool.receipt.exists()]
+    if not (present := [tool for tool in Tool if tool.receipt.exists()]):
+        return "not fetched yet; the first build does that"
     for tool in present:
         require(tool)
     if conan("cache", "check-integrity", "*", "-verror").returncode:

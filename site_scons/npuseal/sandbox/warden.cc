@@ -67,7 +67,9 @@ void write_setting(const char* path, const char* format, unsigned value) {
 // only thing that limits how many files there are.
 void enter_own_namespace(unsigned long file_size, unsigned long file_count) {
   if (getuid() == 0) {
-    must(setgroups(0, nullptr) == 0 && setgid(kNobody) == 0 && setuid(kNobody) == 0, "leaving root");
+    // Our parent is root without capabilities, and its death signal reaches us only while our saved user is
+    // root too. The namespace below has no root to go back to, and the program's execve forgets it.
+    must(setgroups(0, nullptr) == 0 && setgid(kNobody) == 0 && setresuid(kNobody, kNobody, 0) == 0, "leaving root");
     prctl(PR_SET_DUMPABLE, 1);
   }
   must(unshare(CLONE_NEWUSER | CLONE_NEWNS) == 0, "making a user namespace");

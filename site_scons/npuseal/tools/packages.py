@@ -1,6 +1,8 @@
 """Conan owns every native tool. A receipt for each one lets later builds find it without starting Conan."""
 
+import contextlib
 import enum
+import fcntl
 import functools
 import json
 import os
@@ -8,6 +10,7 @@ import platform
 import subprocess
 import sys
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +59,8 @@ BUILD_TOOLS = (Tool.GCC_AARCH64, Tool.GCC_X86_64, Tool.QEMU_BUBBLEWRAP, Tool.TIM
 def require(tool: Tool) -> Path:
     """The tool's folder: fetched if need be, and unchanged since it was."""
     if (receipt := _receipt(tool)) is None:
-        with files.locked(home() / "conan.lock", "waiting for another build to fetch the tools"):
-            receipt = _receipt(tool) or _fetch(tool)
+        with _fetching() as lock:
+            receipt = _receipt(tool) or _fetch(tool, lock)
     folder = home() / str(receipt["folder"])
     for name, (stamp, digest) in receipt["watched"].items():
         path = folder / name
@@ -69,7 +72,7 @@ def require(tool: Tool) -> Path:
     return folder
 
 
-def conan(*arguments: str | Path, capture: bool = True) -> subprocess.CompletedProcess[str]:
+def conan(*arguments: str | Path, capture: bool = True, lock: int | None = None) -> subprocess.CompletedProcess[str]:
     """Run Conan in npuseal's private home. It changes the working folder, so it gets its own process."""
     (folder := home() / "conan").mkdir(parents=True, exist_ok=True)
     return subprocess.run(
@@ -77,9 +80,23 @@ def conan(*arguments: str | Path, capture: bool = True) -> subprocess.CompletedP
         env={**os.environ, "CONAN_HOME": str(folder)},
         cwd=folder if capture else None,
         stdout=subprocess.PIPE if capture else None,
+        pass_fds=[] if lock is None else [lock],
         text=True,
         check=False,
     )
+
+
+@contextlib.contextmanager
+def _fetching() -> Iterator[int]:
+    """Yield a lock for Conan to inherit, as Conan carries on if only the build that started it is killed."""
+    home().mkdir(parents=True, exist_ok=True)
+    with (home() / "conan.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.stderr.write("npuseal: waiting for another build to fetch the tools\n")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock.fileno()
 
 
 def _stamp(path: Path) -> list[int]:
@@ -95,18 +112,18 @@ def _receipt(tool: Tool) -> dict[str, Any] | None:
     return receipt if (home() / receipt["folder"]).is_dir() else None
 
 
-def _fetch(tool: Tool) -> dict[str, Any]:
+def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
     if (found := (platform.system(), platform.machine())) != ("Linux", "x86_64"):
         raise BlockedError(f"the vendor's simulator needs x86-64 Linux, and this is {found[1]} {found[0]}")
     sys.stderr.write(f"npuseal: fetching {tool} into {home()} (once)\n")
     # The exact revision, because a warm Conan home would silently keep an older recipe.
-    reference = _conan_json(tool, "export", tool.recipe, f"--name={tool}", "--no-remote")["reference"]
+    reference = _conan_json(tool, lock, "export", tool.recipe, f"--name={tool}", "--no-remote")["reference"]
     if tool.receipt.exists():  # its folder was deleted, which Conan's own records do not know
-        _conan_json(tool, "remove", f"{reference}:*", "--confirm")
+        _conan_json(tool, lock, "remove", f"{reference}:*", "--confirm")
     install = ("install", f"--requires={reference}", f"--profile:all={PROFILE}", "--envs-generation=false")
-    graph = _conan_json(tool, *install, "--build=missing", "--no-remote")["graph"]
+    graph = _conan_json(tool, lock, *install, "--build=missing", "--no-remote")["graph"]
     folder = Path(graph["nodes"]["1"]["package_folder"])
-    conan("cache", "clean", "-verror")
+    conan("cache", "clean", "-verror", lock=lock)
     watched = [path for pattern in WATCHED for path in folder.glob(pattern) if path.is_file()]
     receipt = {
         "folder": str(folder.relative_to(home())),
@@ -116,8 +133,8 @@ def _fetch(tool: Tool) -> dict[str, Any]:
     return receipt
 
 
-def _conan_json(tool: Tool, *arguments: str | Path) -> Any:  # noqa: ANN401
-    result = conan(*arguments, "--format=json", "-verror")
+def _conan_json(tool: Tool, lock: int, *arguments: str | Path) -> Any:  # noqa: ANN401
+    result = conan(*arguments, "--format=json", "-verror", lock=lock)
     if result.returncode:
         raise BlockedError(
             f"{tool} could not be fetched; the reason is above",
