@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterator
 
 from npuseal.elf import Elf
-from npuseal.policy.report import Finding
-from npuseal.policy.rule import NotApplicableError, Rule, Subject, UndecidedError
+from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
+from npuseal.policy.rule import Rule, Subject
 
 DF_TEXTREL, DF_BIND_NOW, DF_1_NOW = 0x4, 0x8, 0x1
 AARCH64_FEATURES = 0xC0000000

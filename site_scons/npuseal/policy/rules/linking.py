@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from npuseal.policy.report import Finding
-from npuseal.policy.rule import Rule, Subject, UndecidedError, matches
+from npuseal.policy.report import Finding, UndecidedError
+from npuseal.policy.rule import Rule, Subject, matches
 
 
 class Machine(Rule):
@@ -37,8 +37,9 @@ class SymbolVersions(Rule):
 
 def _numbers(version: str) -> list[int]:
     """A name such as PRIVATE or ABI_DT_RELR is above every ceiling."""
-    is_numeric = re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", version)
-    return [int(part) for part in version.split(".")] if is_numeric else [1 << 32]
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", version):
+        return [1 << 32]
+    return [int(part) for part in re.sub(r"(\.0)+$", "", version).split(".")]  # 4.7.0 is 4.7
 
 
 class NeededLibraries(Rule):

@@ -1,25 +1,59 @@
-"""Text that must not be in a binary."""
+"""Text that must not be in a binary, or in its source."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 
-from npuseal.policy.report import Finding
-from npuseal.policy.rule import Rule, Subject
+from npuseal.policy.cpp import mentions
+from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
+from npuseal.policy.rule import Rule, Subject, matches
 
 
 class ForbiddenStrings(Rule):
     id = "forbidden-strings"
-    proves = "None of the forbidden strings is in what the loader maps, the graph's own weights apart."
+    proves = "None of the forbidden strings is in what the loader maps, the graph's own constants apart."
     cannot_see = "A string put together at run time; `paths` covers where it could be used."
     fix = "Remove the literal."
 
     forbidden: tuple[str, ...]
 
     def check(self, subject: Subject) -> Iterator[Finding]:
-        elf = subject.elf
+        elf, weights = subject.elf, _weights(subject)
         for segment in elf.segments_of("PT_LOAD"):
-            data = elf.data[segment.offset : segment.offset + segment.file_size]
-            for text in filter(None, self.forbidden):
-                if found := re.search(re.escape(text.encode()) + rb"[ -~]{0,60}", data):
-                    address = segment.address + found.start()
-                    yield Finding(message=f"it holds the text {found[0].decode()!r}", address=address)
+            whole = range(segment.address, segment.address + segment.file_size)
+            parts = [range(whole.start, weights.start), range(weights.stop, whole.stop)]
+            for part in parts if weights and weights.start in whole else [whole]:
+                data = elf.data[segment.offset + part.start - whole.start :][: len(part)]
+                for text in filter(None, self.forbidden):
+                    if found := re.search(re.escape(text.encode()) + rb"[ -~]{0,60}", data):
+                        message = f"it holds the text {found[0].decode()!r}"
+                        yield Finding(message=message, address=part.start + found.start())
+
+
+def _weights(subject: Subject) -> range:
+    """Weights can spell anything by chance. The `constants` rule compares them with the graph's."""
+    with contextlib.suppress(UndecidedError):
+        if subject.graph and subject.graph.weights:
+            address, weights = subject.tables.weights
+            return range(address, address + min(len(weights), len(subject.graph.weights)))
+    return range(0)
+
+
+class Source(Rule):
+    id = "source"
+    proves = "The C++ given with `--source` has no forbidden call and no forbidden literal. Comments do not count."
+    cannot_see = "Included files, macros that build names, and whether the binary came from this source."
+    fix = "Remove the call or the literal."
+
+    calls: tuple[str, ...] = ()
+    literals: tuple[str, ...] = ()
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        if not subject.sources:
+            raise NotApplicableError("no source was given")
+        for file, text in subject.sources:
+            for mention in mentions(text):
+                if mention.kind == "call" and matches(mention.text, self.calls):
+                    yield Finding(message=f"it calls {mention.text}", file=file, line=mention.line)
+                if mention.kind == "literal" and any(literal in mention.text for literal in self.literals):
+                    yield Finding(message=f"it has the literal {mention.text[:80]!r}", file=file, line=mention.line)
