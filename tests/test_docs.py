@@ -1,10 +1,12 @@
 """The manual's examples work as written."""
 
 import re
+import runpy
 
 import pytest
 
 from graphs import graph_from
+from npuseal.project import Project
 from projects import REPOSITORY, Folder
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -30,3 +32,14 @@ def test_the_example_graph_is_erf_mask():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_generated_pages_are_current():
+    pages = runpy.run_path(REPOSITORY / "docs/generate.py")["PAGES"]
+    for name, generate in pages.items():
+        assert (REPOSITORY / "docs" / name).read_text() == generate(), "run ./run python docs/generate.py"
+
+
+def test_the_example_policy_is_valid(project):
+    project.write("policy/compile.toml", blocks("docs/policy.md", "toml")[0])
+    assert [waiver.rule for waiver in Project(project.root).policy("compile").waivers] == ["symbol-versions"]

@@ -12,6 +12,7 @@ from npuseal.errors import InputError, unknown
 from npuseal.text import load_toml
 
 if TYPE_CHECKING:
+    from npuseal.bundle.verify import Verified
     from npuseal.policy import Policy
     from npuseal.target import Target
 
@@ -81,6 +82,14 @@ class Project:
         from npuseal.policy import parse_policy
 
         return parse_policy([(self.show(path), files.read(path)) for path in self.policy_files(name)])
+
+    def verified(self, path: Path) -> "Verified":
+        """A bundle, read once and checked under this project's own target and policies."""
+        from npuseal.bundle.seal import open_bundle
+        from npuseal.bundle.verify import verify
+
+        bundle = open_bundle(files.read(path), str(path))
+        return verify(bundle, self.target(bundle.manifest.target), self.policy)
 
     def policy_files(self, name: str) -> list[Path]:
         """The policy's file, then the one that it extends, and so on."""

@@ -1,4 +1,4 @@
-"""Read graphs and bundles from disk."""
+"""Read a graph's folder."""
 
 import functools
 from collections.abc import Iterable
@@ -6,8 +6,6 @@ from pathlib import Path, PurePosixPath
 
 from npuseal import files
 from npuseal.build.options import Pairs
-from npuseal.bundle.seal import open_bundle
-from npuseal.bundle.verify import Verified, verify
 from npuseal.errors import InputError, unknown
 from npuseal.graph.model import Graph
 from npuseal.graph.parse import parse_graph
@@ -46,9 +44,3 @@ def _reader(folder: Path) -> Reader:
         return files.read(folder / path)
 
     return read
-
-
-def load_bundle(project: Project, path: Path) -> Verified:
-    """Read once, and check under this project's own target and policies."""
-    bundle = open_bundle(files.read(path), str(path))
-    return verify(bundle, project.target(bundle.manifest.target), project.policy)

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from npuseal import files, policy
+from npuseal.build.built import read_built_graph
 from npuseal.build.layout import Layout
 from npuseal.build.load import load_graph
 from npuseal.build.options import Options
@@ -133,8 +134,7 @@ class Stages:
 
     @cached_property
     def graph(self) -> Graph:
-        graph = parse_json(Graph, self.read("graph.json"), "graph.json")
-        return graph.model_copy(update={"weights": self.read("constants.bin")})
+        return read_built_graph(self.layout.folder)
 
     def path(self, name: str) -> Path:
         return self.layout.folder / name

@@ -1,5 +1,6 @@
 """The `npuseal` command. Each subcommand's module is imported only when it is asked for."""
 
+import gc
 import importlib
 import json
 import sys
@@ -16,6 +17,7 @@ COMMANDS = {
     "build": "project",
     "doctor": "doctor",
     "nbg": "nbg",
+    "policy": "policy",
     "verify": "bundle",
 }
 
@@ -64,4 +66,5 @@ def commands() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # by default, a tenth of a short command goes on collecting during imports
     commands(prog_name="npuseal")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from npuseal.build.load import load_bundle
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.project import Project
 
@@ -14,7 +13,7 @@ from npuseal.project import Project
 @json_option
 def verify(bundle: Path, as_json: bool) -> None:
     """Repeat every static check from a bundle's bytes."""
-    verified = load_bundle(Project.here(), bundle)
+    verified = Project.here().verified(bundle)
     digest, manifest = verified.bundle.digest, verified.bundle.manifest
     if as_json:
         reports = {name: report.model_dump(mode="json") for name, report in verified.reports.items()}

@@ -26,7 +26,7 @@ TEMPLATES = Path(__file__).parent / "templates"
 HARDENING = ("-fPIC", "-fstack-protector-strong", "-fstack-clash-protection", "-D_FORTIFY_SOURCE=2")
 PROVABILITY = (
     *("-fno-exceptions", "-fno-rtti", "-fno-jump-tables"),  # each brings indirect branches
-    *("-fno-devirtualize", "-fno-section-anchors"),  # keep calls and addresses in their plain form
+    *("-fno-devirtualize", "-fno-section-anchors", "-fno-ipa-ra"),  # keep calls and addresses in their plain form
     *("-ffunction-sections", "-fdata-sections"),  # so that the linker drops what a program does not call
     *("-fvisibility-inlines-hidden", "-fno-sized-deallocation", "-mno-outline-atomics"),
 )

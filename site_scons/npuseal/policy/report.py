@@ -13,12 +13,27 @@ class Finding(Model):
     address: int | None = None
     function: str | None = None
     instruction: str | None = None
+    file: str | None = None
+    line: int | None = None
 
     def describe(self) -> str:
         place = [f"at {self.address:#x}"] if self.address is not None else []
         place += [f"in {self.function}"] if self.function else []
+        place += [f"{self.file}:{self.line}"] if self.file else []
         evidence = ": ".join(filter(None, [" ".join(place), self.instruction]))
         return f"{self.message} ({evidence})" if evidence else self.message
+
+
+class UndecidedError(Exception):
+    """The rule applies, and cannot be shown to hold. That fails."""
+
+    def __init__(self, *findings: Finding | str) -> None:
+        super().__init__()
+        self.findings = tuple(Finding(message=each) if isinstance(each, str) else each for each in findings)
+
+
+class NotApplicableError(Exception):
+    """There is nothing here that the rule is about."""
 
 
 class Result(Model):

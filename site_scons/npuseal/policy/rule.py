@@ -4,25 +4,16 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import ClassVar
 
 from npuseal.elf import Elf
 from npuseal.graph.model import Graph
-from npuseal.policy.report import Finding
+from npuseal.policy.code.calls import Code
+from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
+from npuseal.policy.tables import Tables
 from npuseal.schema import Bytes, Model
-from npuseal.target import Target
-
-
-class UndecidedError(Exception):
-    """The rule applies, and cannot be shown to hold. That fails."""
-
-    def __init__(self, *findings: Finding | str) -> None:
-        super().__init__()
-        self.findings = tuple(Finding(message=each) if isinstance(each, str) else each for each in findings)
-
-
-class NotApplicableError(Exception):
-    """There is nothing here that the rule is about."""
+from npuseal.target import Abi, Target
 
 
 @dataclass(frozen=True)
@@ -33,7 +24,32 @@ class Subject:
     target: Target | None = None
     graph: Graph | None = None
     nbg: Bytes | None = None
-    source: str | None = None
+    sources: tuple[tuple[str, str], ...] = ()  # C++ files, by name and text
+
+    @property
+    def abi(self) -> Abi:
+        return self.target.abi if self.target else Abi()
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.elf, self.abi.vtables)
+
+    @cached_property
+    def addresses_read(self) -> set[int]:
+        return self.code.flow.formed_addresses()
+
+    @cached_property
+    def tables(self) -> Tables:
+        return Tables(self.elf)
+
+    def require_complete_calls(self) -> None:
+        if self.code.doubts:
+            raise UndecidedError(*self.code.doubts)
+
+    def require_graph(self) -> Graph:
+        if self.graph is None:
+            raise UndecidedError("no graph was given to compare it with; name one with --graph")
+        return self.graph
 
     def require_target(self) -> Target:
         if self.target is None:

@@ -1,0 +1,153 @@
+"""Name every call that leaves the binary.
+
+TIM-VX's methods are virtual, and Graph's offsets coincide with Tensor's. So a virtual call has a name only if
+its receiver is loaded from a static slot, and every write to that slot is a call that returns one class.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from npuseal.elf import Elf
+from npuseal.policy.code import values
+from npuseal.policy.code.flow import Flow
+from npuseal.policy.code.listing import R_JUMP_SLOT, Instruction, Listing, evidence
+from npuseal.policy.code.values import Address, Imported, Load, Number, Registers, Sum, This, Value
+from npuseal.policy.report import Finding, UndecidedError
+
+# What fills a slot, in the order in which each needs the one before.
+FACTORIES = {
+    "_ZN3tim2vx7Context6CreateEv": "Context",
+    "Context::CreateGraph": "Graph",
+    "Graph::CreateTensor": "Tensor",
+}
+RESULT_REGISTER = 8
+MAX_STRING = 4096
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str  # an import's symbol, or Class::Method
+    instruction: Instruction
+    registers: Registers
+    is_live: bool  # some entry point leads to it
+
+    def numbers(self, argument: int) -> frozenset[int] | None:
+        value = self.registers.get(argument)
+        return value.choices if isinstance(value, Number) else None
+
+
+class Code:
+    def __init__(self, elf: Elf, vtables: Mapping[str, int]) -> None:
+        self.elf = elf
+        self.flow = Flow(Listing(elf))
+        self._methods = {(name.partition("::")[0], offset): name for name, offset in vtables.items()}
+        self._slots: dict[int, str] = {}
+        self.doubts: list[Finding] = []
+        for factory, made in FACTORIES.items():
+            for call in self._find_calls()[0]:
+                if call.name == factory:
+                    self._claim_slot(call, made)
+        self.calls, unexplained = self._find_calls()
+        self.doubts += [self.finding("nothing shows where this branch goes", each) for each in unexplained]
+        self.doubts += [self.finding("control leaves the code here", each) for each in self.flow.strays.values()]
+        self.doubts += self._other_writes()
+
+    def finding(self, message: str, instruction: Instruction) -> Finding:
+        return evidence(self.elf, message, instruction.address, instruction)
+
+    def calls_to(self, *names: str) -> list[Call]:
+        """All of them: a function whose address is handed around could be called from anywhere."""
+        for relocation in self.elf.relocations:
+            if relocation.symbol and relocation.type != R_JUMP_SLOT:
+                name = self.elf.symbols[relocation.symbol].name
+                if name in names:
+                    raise UndecidedError(Finding(message=f"the address of {name} is taken", address=relocation.address))
+        return [call for call in self.calls if call.name in names]
+
+    def strings(self, call: Call, argument: int) -> list[str] | None:
+        """Every text that the argument can point to, if each is constant."""
+        value = call.registers.get(argument)
+        if not isinstance(value, Address) or value.indexed:
+            return None
+        texts = []
+        for address in sorted(value.choices):
+            text = bytearray()
+            while (octet := self.elf.read_only(address + len(text), 1)) and octet[0] and len(text) < MAX_STRING:
+                text += octet
+            if not octet or octet[0]:
+                return None
+            texts.append(text.decode(errors="backslashreplace"))
+        return texts
+
+    def _find_calls(self) -> tuple[list[Call], list[Instruction]]:
+        listing, calls, unexplained = self.flow.listing, [], []
+        for address, registers in sorted(self.flow.before.items()):
+            instruction, is_live = listing.instructions[address], address in self.flow.live
+            name = listing.stubs.get(instruction.target or -1)
+            if instruction.is_indirect:
+                is_plain = instruction.mnemonic in {"br", "blr"}
+                name = self._name(values.read(registers, instruction.operands[0]), registers) if is_plain else None
+                unexplained += [instruction] if name is None else []
+            elif (instruction.is_return and 30 in registers) or (instruction.mnemonic == ".byte" and is_live):
+                unexplained.append(instruction)
+            if name:
+                calls.append(Call(name, instruction, registers, is_live))
+        return calls, unexplained
+
+    def _name(self, target: Value | None, registers: Registers) -> str | None:
+        """Of what an indirect branch calls; empty for the loader's own machinery."""
+        tags = self.elf.tags
+        match target:
+            case Imported(name):
+                return name
+            case Load(Address(choices, True)) if choices == {tags.get("INIT_ARRAY")}:
+                return ""  # the static constructors, which are entry points anyway
+            case Load(Address(choices, False)) if choices == {tags.get("PLTGOT", 0) + 16}:
+                return ""  # the resolver of lazy imports
+            case Load(Sum(Load(receiver), offset)) if registers.get(0) == receiver:
+                return self._method(receiver, offset)
+            case Load(Load(receiver)) if registers.get(0) == receiver:
+                return self._method(receiver, 0)
+        return None
+
+    def _method(self, receiver: Value, offset: int) -> str | None:
+        match receiver:
+            case Sum(This(), 16) if offset == 0:
+                return "destructor"  # of the object inside std::make_shared's block
+            case Load(Address(choices, indexed)):
+                if offset in {16, 24} and all(slot - 8 in self._slots for slot in choices):
+                    return "destructor"  # a std::shared_ptr's second word leads to its control block
+                classes = {self._slots.get(slot, "") for slot in choices}
+                if len(classes) == 1 and (classes == {"Tensor"} or not indexed):
+                    return self._methods.get((classes.pop(), offset))
+        return None
+
+    def _claim_slot(self, call: Call, made: str) -> None:
+        result = call.registers.get(RESULT_REGISTER)
+        if not isinstance(result, Address) or (result.indexed and made != "Tensor"):
+            self.doubts.append(self.finding(f"this {made} is not kept in a static slot", call.instruction))
+            return
+        for slot in result.choices:
+            if any(abs(slot - other) < 16 and (other, kind) != (slot, made) for other, kind in self._slots.items()):
+                self.doubts.append(self.finding(f"this {made} overwrites another object's slot", call.instruction))
+            self._slots[slot] = made
+
+    def _other_writes(self) -> Iterator[Finding]:
+        def touches_slot(address: Value | None, width: int) -> bool:
+            places = address.choices if isinstance(address, Address) else ()
+            return any(slot - width < place < slot + 16 for place in places for slot in self._slots)
+
+        for address, registers in sorted(self.flow.before.items()):
+            each = self.flow.listing.instructions[address]
+            is_load = each.mnemonic in {"ldr", "ldur", "ldp", "ldrb", "ldrh", "ldar"}
+            stored = [operand for operand in each.operands if not operand.startswith("[")]
+            is_clearing = each.mnemonic in values.PLAIN_STORES and set(stored) <= {"xzr", "wzr"}
+            if (
+                not is_load
+                and not is_clearing
+                and touches_slot(values.accessed(each, registers), values.width_of(each))
+            ):
+                yield self.finding("this store changes a TIM-VX object's slot", each)
+        for call in self.calls:
+            if call.name not in FACTORIES and touches_slot(call.registers.get(0), 1):
+                yield self.finding(f"{call.name} is given a TIM-VX object's slot", call.instruction)

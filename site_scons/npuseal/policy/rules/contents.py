@@ -1,0 +1,148 @@
+"""That a binary is the one for this graph and this NBG."""
+
+import itertools
+import re
+import struct
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from npuseal.graph import table as layout
+from npuseal.graph.ops import lower
+from npuseal.graph.plan import Plan
+from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
+from npuseal.policy.rule import Rule, Subject
+from npuseal.schema import sha256
+
+CONSTRUCTOR = re.compile(r"_ZN3tim2vx3ops\d+(\w+?)C[12]E.*")
+REBUILD = "Build it again from this graph, with the same parameters."
+
+
+def _require_read(subject: Subject, place: range, what: str) -> None:
+    if not any(address in place for address in subject.addresses_read):
+        raise UndecidedError(Finding(message=f"no code reads the {what}, so it proves nothing", address=place.start))
+
+
+def _graph_table(subject: Subject) -> tuple[range, layout.Table]:
+    place, table = subject.tables.graph()
+    _require_read(subject, place, "graph table")
+    return place, table
+
+
+class Operations(Rule):
+    id = "operations"
+    proves = (
+        "It constructs each kind of TIM-VX operation as often as the graph needs it, on its longest path, and no other "
+        'kind; the table wires them and sets their arguments as the graph does. With `of = "nbg"`: one NBG alone.'
+    )
+    cannot_see = "That each constructor is given its own row of the table. Qualification tests that."
+    fix = REBUILD
+
+    of: Literal["graph", "nbg"]
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        code = subject.code
+        plan = lower(subject.require_graph()) if self.of == "graph" else None
+        expected = Counter(step.kernel.cpp_class for step in plan.steps) if plan else Counter(NBG=1)
+        symbols: dict[str, list[str]] = {kind: [] for kind in expected}
+        for symbol in subject.elf.imports:
+            if constructor := CONSTRUCTOR.fullmatch(symbol.name):
+                symbols.setdefault(constructor[1], []).append(symbol.name)
+        for kind, names in symbols.items():
+            calls = code.calls_to(*names)
+            counts = code.flow.most_executions({call.instruction.address for call in calls}, expected[kind] + 1)
+            if (found := sum(counts.values())) != expected[kind] or not expected[kind]:
+                amount = "more" if found > expected[kind] > 0 else found or ("none" if expected[kind] else "its import")
+                message = f"expected {expected[kind]} {kind} operations, found {amount}"
+                yield code.finding(message, calls[0].instruction) if calls else Finding(message=message)
+        if plan:
+            (place, table), wanted = _graph_table(subject), layout.compile_table(plan)
+            if _wiring(table) != _wiring(wanted):
+                yield Finding(message="the operations' tensors or arguments are not the graph's", address=place.start)
+
+
+def _wiring(table: layout.Table) -> list[tuple[int, ...]]:
+    ends = [*(first for _, _, first in table.steps[1:]), len(table.words)]
+    return [(*step[:2], *table.words[step[2] : end]) for step, end in zip(table.steps, ends, strict=False)]
+
+
+class Tensors(Rule):
+    id = "tensors"
+    proves = (
+        "The one tensor table is read-only, is read by the code, and equals the graph's in roles, types, shapes, "
+        'scale bits and zero points. With `of = "nbg"`: the inputs and outputs alone.'
+    )
+    cannot_see = "That the code uses the table faithfully. The NBG's own descriptors and qualification test that."
+    fix = REBUILD
+
+    of: Literal["graph", "nbg"]
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        graph = subject.require_graph()
+        plan = lower(graph) if self.of == "graph" else Plan(graph)
+        (place, table), wanted = _graph_table(subject), layout.compile_table(plan)
+        counts = [(len(each.tensors), each.inputs, each.outputs) for each in (wanted, table)]
+        if counts[0] != counts[1]:
+            expected, found = ("{} tensors, {} inputs and {} outputs".format(*count) for count in counts)
+            yield Finding(message=f"expected {expected}, found {found}", address=place.start)
+            return
+        for index, (_, tensor) in enumerate(plan.tensors):
+            for (field, want), (_, have) in zip(_fields(wanted, index), _fields(table, index), strict=False):
+                if want != have:
+                    address = place.start + 32 + 4 * len(layout.TENSOR_FIELDS) * index
+                    yield Finding(message=f"{tensor.name!r}: {field}: expected {want}, found {have}", address=address)
+                    break
+
+
+def _fields(table: layout.Table, index: int) -> Iterator[tuple[str, object]]:
+    row = dict(zip(layout.TENSOR_FIELDS, table.tensors[index], strict=True))
+    yield from row.items()
+    scales = itertools.chain(table.words[row["first scale"] :][: row["scale count"]], itertools.repeat(0))
+    for bits in itertools.islice(scales, row["scale count"]):
+        yield "scale", f"{struct.unpack('<f', bits.to_bytes(4, 'little'))[0]:.9g} ({bits:#010x})"
+
+
+class Constants(Rule):
+    id = "constants"
+    proves = "The one table of constants is read-only, is read by the code, and equals the graph's byte for byte."
+    cannot_see = "What the vendor's compiler makes of them. Qualification tests that."
+    fix = REBUILD
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        graph, (address, found) = subject.require_graph(), subject.tables.weights
+        subject.tables.find(layout.WEIGHTS_MAGIC, "table of constants")
+        _require_read(subject, range(address - 16, address + 1), "table of constants")
+        if len(found) != len(graph.weights):
+            message = f"expected {len(graph.weights):,} bytes of constants, found {len(found):,}"
+            yield Finding(message=message, address=address)
+        elif (offset := _first_difference(found, memoryview(graph.weights))) is not None:
+            owners = [each.name for each in graph.tensors if each.offset is not None and each.offset <= offset]
+            yield Finding(message=f"the constant {owners[-1:]} differs from the graph's", address=address + offset)
+
+
+def _first_difference(one: memoryview, other: memoryview) -> int | None:
+    for start in range(0, len(one), 1 << 20):
+        left, right = (np.frombuffer(each[start : start + (1 << 20)], np.uint8) for each in (one, other))
+        if (differing := left != right).any():
+            return start + int(differing.argmax())
+    return None
+
+
+class NbgPin(Rule):
+    id = "nbg-pin"
+    proves = "The one pin is read-only, is read by the code, and holds the size and SHA-256 of this NBG."
+    cannot_see = (
+        "That the code compares them rightly; tests of the fixed code do. With no NBG given, it does not apply."
+    )
+    fix = "Build the runner again for this NBG."
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        place, size, digest = subject.tables.pin()
+        _require_read(subject, place, "NBG pin")
+        if subject.nbg is None:
+            raise NotApplicableError(f"no NBG was given to compare with its pin, {digest}")
+        if (size, digest) != (len(subject.nbg), expected := sha256(subject.nbg)):
+            message = f"expected a pin for {expected} of {len(subject.nbg):,} bytes, found {digest} of {size:,}"
+            yield Finding(message=message, address=place.start)
