@@ -15,6 +15,7 @@ from npuseal.build.layout import Layout, Stage, own_code, stages
 from npuseal.build.options import Options, describe_options, parse_options
 from npuseal.errors import InputError, NpusealError
 from npuseal.project import Project
+from npuseal.startup import hurry
 from npuseal.tools import Tool, require
 
 
@@ -26,6 +27,7 @@ class StageError(BuildError):  # type: ignore[misc]
 
 
 def configure(arguments: Iterable[tuple[str, str]]) -> None:
+    hurry()
     project = Project(Path(Script.Dir("#").abspath))
     Script.DefaultEnvironment(tools=[])  # no host compiler can be picked up
     if Script.GetOption("help"):

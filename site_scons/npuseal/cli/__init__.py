@@ -1,6 +1,5 @@
 """The `npuseal` command. Each subcommand's module is imported only when it is asked for."""
 
-import gc
 import importlib
 import json
 import sys
@@ -9,6 +8,7 @@ import click
 
 from npuseal import __version__
 from npuseal.errors import InputError, NpusealError
+from npuseal.startup import hurry
 from npuseal.text import format_facts, printable
 
 # Subcommand: the module that holds a function of that name.
@@ -19,6 +19,16 @@ COMMANDS = {
     "nbg": "nbg",
     "policy": "policy",
     "verify": "bundle",
+    "diff": "diff",
+    "run": "run",
+    "keygen": "trust",
+    "trust": "trust",
+    "approve": "trust",
+    "revoke": "trust",
+    "image": "publish",
+    "publish": "publish",
+    "audit": "publish",
+    "rollback": "publish",
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -66,5 +76,5 @@ def commands() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # by default, a tenth of a short command goes on collecting during imports
+    hurry()
     commands(prog_name="npuseal")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npuseal.policy.code.listing import R_RELATIVE, Instruction, Listing
 
-MAX_CHOICES = 8
+MAX_NUMBERS, MAX_ADDRESSES = 2, 8  # a loop is followed once more for each
 MAX_LOADS = 3  # object, vtable, method
 WRITES_NO_REGISTER = ("cmp", "cmn", "tst", "ccm", "cb", "tbz", "tbnz", "prf")
 PLAIN_STORES = {"str", "strb", "strh", "stur", "sturb", "sturh", "stp"}
@@ -57,9 +57,9 @@ def join(first: Value | None, second: Value | None) -> Value | None:
     match first, second:
         case _ if first is second or first == second:
             return first
-        case Number(some), Number(others) if len(some | others) <= MAX_CHOICES:
+        case Number(some), Number(others) if len(some | others) <= MAX_NUMBERS:
             return Number(some | others)
-        case Address(some, either), Address(others, other) if len(some | others) <= MAX_CHOICES:
+        case Address(some, either), Address(others, other) if len(some | others) <= MAX_ADDRESSES:
             return Address(some | others, either or other)
         case Load(one, depth), Load(another, same) if depth == same and (address := join(one, another)):
             return Load(address, depth)
