@@ -27,6 +27,7 @@ WATCHED = ("bin/*", "sbin/*", "lib/*.so*", "libexec/gcc/*/*/*", "include/tim/vx/
 class Tool(enum.StrEnum):
     GCC_AARCH64 = "gcc-aarch64"
     GCC_X86_64 = "gcc-x86_64"
+    IMAGE_TOOLS = "image-tools"
     QEMU_BUBBLEWRAP = "qemu-bubblewrap"
     TIM_VX_SDK = "tim-vx-sdk"
 
