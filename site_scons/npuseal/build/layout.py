@@ -62,7 +62,13 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
             ("qualification.json", "vectors/observed.bin"),
             device,
         ),
-        Stage("seal", "seal", (*layout.sealed, "nbg.json", "qualification.json"), (layout.bundle,), (target, policies)),
+        Stage(
+            "seal",
+            "seal",
+            (*layout.sealed, "nbg.json", "qualification.json"),
+            (layout.bundle,),
+            (target, policies, *(tool.pin for tool in BUILD_TOOLS)),
+        ),
     ]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from npuseal import files, policy
+from npuseal import __version__, files, policy
 from npuseal.build.built import read_built_graph
 from npuseal.build.layout import Layout
 from npuseal.build.load import load_graph
@@ -12,6 +12,7 @@ from npuseal.build.options import Options
 from npuseal.build.vendor import Logged, compile_twice
 from npuseal.build.workshop import Workshop
 from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
+from npuseal.bundle.provenance import Tools, records
 from npuseal.bundle.seal import open_bundle, seal
 from npuseal.bundle.verify import BINARIES, verify
 from npuseal.devices.device import Task
@@ -26,6 +27,7 @@ from npuseal.project import Project
 from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
 from npuseal.target import Origin, Target
 from npuseal.text import format_facts, load_json
+from npuseal.tools import BUILD_TOOLS
 
 
 class NbgRecord(Model):
@@ -103,7 +105,9 @@ class Stages:
             qualification=parse_json(Qualification, self.read("qualification.json"), "qualification.json"),
             nbg=made.nbg,
         )
-        data = seal(claims, {name: self.read(name) for name in self.layout.sealed})
+        sealed = {name: self.read(name) for name in self.layout.sealed}
+        tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
+        data = seal(claims, sealed | records(claims, {name: sha256(each) for name, each in sealed.items()}, tools))
         shown = self.project.show(self.layout.bundle)
         bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
         files.write(self.layout.bundle, data)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from npuseal import policy
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.manifest import NbgFacts
+from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError
@@ -46,11 +47,12 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
     except InputError as error:  # the bundle was read; what is inside it is refused
         raise RefusedError(error.message, ALTERED) from None
     _check_qualification(bundle)
+    check_records(bundle)
     return Verified(bundle, target, nbg, reports)
 
 
 def _expected_members(bundle: Bundle) -> set[str]:
-    names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin"}
+    names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin", *RECORDS}
     names |= {"vectors/inputs.bin", "vectors/expected.bin"}
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")

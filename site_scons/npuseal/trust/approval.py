@@ -1,0 +1,144 @@
+"""An approval: a signed in-toto statement that one bundle, checked under one policy, is a release."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Final, Literal
+
+from pydantic import Field
+from securesystemslib.dsse import Envelope
+from securesystemslib.signer import Signer  # type: ignore[attr-defined]
+
+from npuseal.errors import InputError, RefusedError
+from npuseal.schema import Bytes, Model, Name, Sha256, canonical, parse_json, sha256
+from npuseal.trust.document import Trust
+from npuseal.trust.envelope import PAYLOAD_TYPE, encode_envelope, parse_envelope, require_signers
+
+if TYPE_CHECKING:
+    from npuseal.bundle.verify import Verified
+
+STATEMENT: Final = "https://in-toto.io/Statement/v1"
+PREDICATE: Final = "urn:npuseal:approval:1"
+MAX_RELEASE = 2**53 - 1  # the largest whole number that every JSON reader keeps exact
+
+
+@dataclass(frozen=True)
+class Approval:
+    bundle: str
+    manifest: str  # an image holds the manifest but not the bundle, so both are bound
+    graph: str
+    target: str
+    policy: str
+    release: int
+    signers: tuple[str, ...] = ()  # the ids of the trusted keys whose signatures were checked
+
+    @classmethod
+    def of(cls, verified: "Verified", release: int) -> "Approval":
+        bundle = verified.bundle
+        return cls(
+            bundle=bundle.digest,
+            manifest=sha256(bundle.member("manifest.json")),
+            graph=bundle.manifest.graph,
+            target=bundle.manifest.target,
+            policy=sha256(canonical({name: report.policy_sha256 for name, report in verified.reports.items()})),
+            release=release,
+        )
+
+
+class _Digest(Model):
+    sha256: Sha256
+
+
+class _Bundle(Model):
+    name: Literal["bundle"]
+    digest: _Digest
+
+
+class _Manifest(Model):
+    name: Literal["manifest.json"]
+    digest: _Digest
+
+
+class _Predicate(Model):
+    graph: Name
+    target: Name
+    policy: Sha256
+    release: Annotated[int, Field(strict=True, ge=1, le=MAX_RELEASE)]
+
+
+class _Statement(Model):
+    type: Literal["https://in-toto.io/Statement/v1"] = Field(alias="_type")
+    predicate_type: Literal["urn:npuseal:approval:1"] = Field(alias="predicateType")
+    subject: tuple[_Bundle, _Manifest]
+    predicate: _Predicate
+
+
+def approval_path(bundle: Path) -> Path:
+    return Path(f"{bundle}.approval.json")
+
+
+def require_evidence(verified: "Verified") -> None:
+    """What a bundle must have shown, beyond its static checks, to be approved."""
+    qualification = verified.bundle.manifest.qualification
+    if qualification.ran_on is None:
+        raise RefusedError(
+            f"{verified.bundle.source}: expected a qualified bundle, found one that never ran: {qualification.reason}",
+            "Build it again where its runner can be run.",
+        )
+
+
+def sign(approval: Approval, signer: Signer, earlier: Bytes | None = None) -> bytes:
+    """An envelope, which keeps the signatures of `earlier` if they are on the very same statement."""
+    subjects = {"bundle": approval.bundle, "manifest.json": approval.manifest}
+    statement = {
+        "_type": STATEMENT,
+        "predicateType": PREDICATE,
+        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items()],
+        "predicate": {name: getattr(approval, name) for name in _Predicate.model_fields},
+    }
+    envelope = Envelope(canonical(statement), PAYLOAD_TYPE, {})
+    if earlier is not None and (signed := parse_envelope(earlier, "the earlier approval")).payload == envelope.payload:
+        envelope = signed
+    envelope.sign(signer)
+    return encode_envelope(envelope)
+
+
+def unchecked_claim(envelope: Bytes, source: str) -> Approval:
+    """What an envelope says, whoever signed it. It has no signers, and grants nothing."""
+    return _read(parse_envelope(envelope, source).payload, source)
+
+
+def check_approval(envelope: Bytes, source: str, trust: Trust) -> Approval:
+    """What enough trusted keys have signed. Revocations are not looked at."""
+    parsed = parse_envelope(envelope, source)
+    signers = require_signers(parsed, source, trust)
+    return replace(_read(parsed.payload, source), signers=signers)
+
+
+def require_approved(verified: "Verified", envelope: Bytes, source: str, trust: Trust) -> Approval:
+    bundle = verified.bundle
+    # First, as no new approval would help.
+    trust.require_not_revoked(bundle.digest, bundle.source)
+    approval = check_approval(envelope, source, trust)
+    expected = Approval.of(verified, approval.release)
+    again = f"run `npuseal approve {bundle.source} --key NAME.key`."
+    misplaced = f"Put this bundle's own approval beside it, or {again}"
+    for field, problem, hint in (
+        ("graph", "it approves another graph", misplaced),
+        ("target", "it approves another target", misplaced),
+        ("bundle", "it approves another bundle", f"If the bundle was rebuilt since, {again}"),
+        ("manifest", "it approves another manifest", misplaced),
+        ("policy", "it was approved under another policy", f"Use the approver's policy files, or {again}"),
+    ):
+        if (wanted := getattr(expected, field)) != (found := getattr(approval, field)):
+            raise RefusedError(f"{source}: {problem}: expected {wanted}, found {found}", hint)
+    return approval
+
+
+def _read(payload: bytes, source: str) -> Approval:
+    try:
+        statement = parse_json(_Statement, payload, f"{source}: payload")
+    except InputError as error:
+        hint = "It is no approval that this npuseal reads. Upgrade npuseal, or delete the file and approve again."
+        raise RefusedError(error.message, hint) from None
+    bundle, manifest = statement.subject
+    return Approval(bundle=bundle.digest.sha256, manifest=manifest.digest.sha256, **dict(statement.predicate))
