@@ -3,9 +3,9 @@
 import atexit
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from SCons import Script
 from SCons.Errors import BuildError
@@ -16,6 +16,7 @@ from npuseal.build.options import Options, describe_options, parse_options
 from npuseal.errors import InputError, NpusealError
 from npuseal.project import Project
 from npuseal.startup import hurry
+from npuseal.text import printable
 from npuseal.tools import Tool, require
 
 
@@ -42,11 +43,13 @@ def configure(arguments: Iterable[tuple[str, str]]) -> None:
 
 
 def _options(project: Project, arguments: Iterable[tuple[str, str]]) -> Options:
-    options = parse_options(arguments, project)
+    options = parse_options(arguments, project, Path(Script.GetLaunchDir()))
+    if ("publish" in Script.COMMAND_LINE_TARGETS) != (options.image is not None):
+        raise InputError("`publish` and image= go together", "Such as: scons publish graph=erf_mask image=rootfs")
     if options.graphs:
         return options
     if Script.GetOption("clean"):
-        return parse_options({"target": "all", **dict(arguments), "graph": "all"}.items(), project)
+        return parse_options({"target": "all", **dict(arguments), "graph": "all"}.items(), project, project.root)
     raise InputError("say what to build, with graph=NAME", describe_options(project))
 
 
@@ -56,18 +59,22 @@ def _declare(project: Project, options: Options) -> None:
         if tool.receipt.exists() and not Script.GetOption("clean"):
             require(tool)  # refuses one that was altered, even if there is nothing to build
     environment = Script.Environment(tools=[], ENV={})
-    for target in options.targets:
-        for graph in options.graphs:
-            layout = Layout(project.root, target, graph)
-            for stage in stages(project, options, layout):
-                reads = [environment.File(str(layout.folder / name)) for name in stage.reads]
-                writes = [environment.File(str(layout.folder / name)) for name in stage.writes]
-                action = _action(project, options, layout, stage, unfinished)
-                environment.Command(writes, [*reads, environment.Value(repr((own_code(), stage.settings)))], action)
-            bundle = environment.File(str(layout.bundle))
-            environment.Precious(bundle)  # a failed build leaves the last good bundle as it was
-            environment.Clean(bundle, environment.Dir(str(layout.folder)))
-            environment.Default(bundle)
+    layouts = [Layout(project.root, target, graph) for target in options.targets for graph in options.graphs]
+    for layout in layouts:
+        for stage in stages(project, options, layout):
+            reads = [environment.File(str(layout.folder / name)) for name in stage.reads]
+            writes = [environment.File(str(layout.folder / name)) for name in stage.writes]
+            settings = environment.Value(repr((own_code(), stage.settings)))
+            work = _Work(partial(_run_stage, project, options, layout, stage), unfinished, layout.bundle)
+            environment.Command(writes, [*reads, settings], Script.Action(work, f"{stage.label:8}$TARGET"))
+        bundle = environment.File(str(layout.bundle))
+        environment.Precious(bundle)  # a failed build leaves the last good bundle as it was
+        environment.Clean(bundle, environment.Dir(str(layout.folder)))
+        environment.Default(bundle)
+    if options.image:
+        bundles = [layout.bundle for layout in layouts]
+        action = Script.Action(_Work(partial(_publish, project, options, bundles, options.image), unfinished), None)
+        environment.AlwaysBuild(environment.Alias("publish", [environment.File(str(each)) for each in bundles], action))
 
 
 def _take_build_folder(folder: Path) -> Path:
@@ -92,31 +99,40 @@ def _take_build_folder(folder: Path) -> Path:
     return unfinished
 
 
-def _action(project: Project, options: Options, layout: Layout, stage: Stage, unfinished: Path) -> Any:  # noqa: ANN401
-    def run() -> None:
-        from npuseal.build.stages import Stages
+def _run_stage(project: Project, options: Options, layout: Layout, stage: Stage) -> str | None:
+    from npuseal.build.stages import Stages
 
-        unfinished.touch()
-        try:
-            summary = getattr(Stages(project, options, layout), stage.method)()
-        except (NpusealError, OSError) as failure:
-            error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
-            stale = f"\n{project.show(layout.bundle)} is from an earlier build." if layout.bundle.exists() else ""
-            text = f"{error.verdict}: {error}{stale}"
-            raise StageError(errstr=text, status=error.exit_status) from None
-        sys.stdout.write(f"{summary}\n" if summary else "")
-
-    return Script.Action(_Call(run), f"{stage.label:8}$TARGET")
+    summary: str | None = getattr(Stages(project, options, layout), stage.method)()
+    return summary
 
 
-class _Call:
-    """An action with a constant signature. SCons would otherwise hash a closure, this checkout's path included."""
+def _publish(project: Project, options: Options, bundles: list[Path], image: Path) -> str:
+    from npuseal.publish.commands import publish
+    from npuseal.publish.shelf import DEFAULT_PREFIX
 
-    def __init__(self, function: Any) -> None:  # noqa: ANN401
-        self._function = function
+    return publish(
+        project, bundles, image, trust_file=options.trust, prefix=options.prefix or DEFAULT_PREFIX
+    ).describe()
+
+
+class _Work:
+    """The body of an SCons action."""
+
+    def __init__(self, function: Callable[[], str | None], unfinished: Path, bundle: Path | None = None) -> None:
+        self._function, self._unfinished, self._bundle = function, unfinished, bundle
 
     def __call__(self, target: object, source: object, env: object) -> None:  # noqa: ARG002
-        self._function()
+        self._unfinished.touch()
+        try:
+            summary = self._function()
+        except (NpusealError, OSError) as failure:
+            error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
+            text = f"{error.verdict}: {error}"
+            if self._bundle and self._bundle.exists():
+                text += f"\ndist/{self._bundle.name} is from an earlier build."
+            raise StageError(errstr=printable(text), status=error.exit_status) from None
+        sys.stdout.write(f"{summary}\n" if summary else "")
 
     def get_contents(self, *_: object) -> bytes:
+        """The action's signature. The stage's settings say all that matters, and no path of this checkout."""
         return b"npuseal"

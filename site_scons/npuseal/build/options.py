@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from npuseal.errors import InputError, unknown
 from npuseal.project import Project
@@ -11,6 +12,9 @@ ARGUMENTS = {
     "target": ("NAME[,NAME...]", "which chips to build for (default: sim)"),
     "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
     "limit.KEY": ("NUMBER", "a sandbox limit"),
+    "image": ("PATH", "for `scons publish`: the folder or image to publish into"),
+    "trust": ("FILE", "for `scons publish`: the trust file (default: policy/trust.json)"),
+    "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
 
@@ -23,9 +27,13 @@ class Options:
     targets: tuple[str, ...] = ("sim",)
     parameters: Pairs = ()
     limits: Pairs = ()
+    image: Path | None = None
+    trust: Path | None = None
+    prefix: str | None = None
 
 
-def parse_options(arguments: Iterable[tuple[str, str]], project: Project) -> Options:
+def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
+    """Paths are relative to `folder`."""
     given: dict[str, str] = {}
     for key, value in arguments:
         prefix, dot, _ = key.partition(".")
@@ -39,11 +47,18 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project) -> Opt
             raise unknown("limit", key, LIMITS)
         if not (value.isascii() and value.isdigit() and 0 < int(value[:12]) < 1 << 31):
             raise InputError(f"limit.{key}: expected a positive whole number, found {value!r}")
+
+    def path(key: str) -> Path | None:
+        return folder / Path(given[key]).expanduser() if given.get(key) else None
+
     return Options(
         graphs=_names("graph", given.get("graph", ""), project.graphs()),
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
         limits=limits,
+        image=path("image"),
+        trust=path("trust"),
+        prefix=given.get("prefix"),
     )
 
 
@@ -51,7 +66,7 @@ def describe_options(project: Project) -> str:
     lines = [f"  {f'{key}={value}':28}{meaning}" for key, (value, meaning) in ARGUMENTS.items()]
     lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
     lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
-    return "\n".join(["Usage: scons graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
+    return "\n".join(["Usage: scons [publish] graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
 
 
 def _prefixed(given: dict[str, str], prefix: str) -> Pairs:

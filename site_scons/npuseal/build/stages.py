@@ -111,7 +111,11 @@ class Stages:
         shown = self.project.show(self.layout.bundle)
         bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
         files.write(self.layout.bundle, data)
-        facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": f"npuseal verify {shown}"}
+        facts = {
+            "sha256": bundle.digest,
+            **bundle.manifest.facts(),
+            "next": f"npuseal approve {shown} --key NAME.key, then npuseal publish",
+        }
         return format_facts(f"Sealed {shown}", facts)
 
     def check_binary(self, name: str, nbg: bytes | None = None) -> None:

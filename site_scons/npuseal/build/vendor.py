@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 from npuseal import files
 from npuseal.devices.device import COMPILE_ROOT, Device, Task
 from npuseal.errors import RefusedError
+from npuseal.graph.model import Graph
+from npuseal.graph.oracle import Comparison, compare
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 
@@ -74,6 +77,27 @@ def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
             f"A compiler that does not repeat itself cannot be audited. Both files are in {logged.logs}.",
         )
     return first
+
+
+def qualify(
+    logged: Logged, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
+) -> tuple[bytes, Comparison]:
+    """Run the vectors among `members`, which are named as in a bundle. Returns the results, which have passed."""
+    expected = members["vectors/expected.bin"]
+    staged = {name: members[name] for name in ("bin/run", "graph.nb")}
+    task = Task(staged, ["bin/run", "qualify"], limits, bytes(members["vectors/inputs.bin"]))
+    outcome = logged.execute("qualify", task)
+    if len(outcome.stdout) != len(expected):
+        reason = f"expected {len(expected):,} bytes of results, found {len(outcome.stdout):,}"
+        raise logged.failure("qualify", task, outcome, reason)
+    comparison = compare(graph, expected, outcome.stdout)
+    if first := comparison.first:
+        raise RefusedError(
+            f"{graph.name} on {logged.device.description} disagrees with the oracle: {comparison.describe()}",
+            f"That frame is the vector {names[first.frame]!r}. The graph's tolerance is {graph.tolerance}; "
+            "raise it only if the product can bear that error.",
+        )
+    return outcome.stdout, comparison
 
 
 def _printed(task: Task, outcome: Outcome) -> bytes:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from npuseal.build.options import Options
 from npuseal.devices.device import Device
@@ -31,8 +32,8 @@ class Workshop:
     def programs(self, target: Target) -> ProgramBuilder:
         return ProgramBuilder(self.parts.cross, self.parts.interface, target)
 
-    def device(self, target: Target) -> Device:
-        return VirtualDevice(target, self.parts, self.sandbox)
+    def device(self, target: Target, root: Path | None = None) -> Device:
+        return VirtualDevice(target, self.parts, self.sandbox, root)
 
     def limits(self, graph: Graph, frames: int = 0) -> Limits:
         """For a compile, or for a run of so many frames. They grow with the graph, unless the user sets them."""

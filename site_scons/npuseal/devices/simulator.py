@@ -38,6 +38,7 @@ class Parts:
         def build(folder: Path) -> None:
             _copy([self.cross.runtime_library("ld-linux-aarch64.so.1")], folder / "lib")
             _copy(map(self.cross.runtime_library, SYSTEM), folder / "lib64")
+            _strip(self.cross, folder / "lib64" / "libstdc++.so.6")
             flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s", "-Wl,-soname,libtim-vx.so"]
             (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags))
 
@@ -51,6 +52,7 @@ class Parts:
             sdk, qemu = require(Tool.TIM_VX_SDK), require(Tool.QEMU_BUBBLEWRAP)
             _copy(map(self.native.runtime_library, (*SYSTEM, Path(LOADER).name)), folder / "lib")
             _copy([*(sdk / "lib").iterdir(), *(qemu / "lib" / name for name in QEMU_NEEDS)], folder / "lib")
+            _strip(self.native, folder / "lib" / "libstdc++.so.6")
             _copy((sdk / "include" / "CL").iterdir(), folder / "include" / "CL")
             _copy([qemu / "bin" / "qemu-execve-aarch64"], folder / "bin")
             flags = [
@@ -100,3 +102,8 @@ def _copy(paths: Iterable[Path], folder: Path) -> None:
     for path in paths:
         shutil.copyfile(path, folder / path.name)
         (folder / path.name).chmod(0o755)
+
+
+def _strip(compiler: Compiler, path: Path) -> None:
+    """Nine tenths of it is debugging information, which every image made from it would carry."""
+    path.write_bytes(compiler.build(["--strip-unneeded", "library"], {"library": path.read_bytes()}, driver="strip"))

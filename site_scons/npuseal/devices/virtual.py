@@ -11,6 +11,7 @@ from npuseal.sandbox import Job, Outcome, Sandbox
 from npuseal.target import Origin, Target
 
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
+LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
 
 
 def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
@@ -28,8 +29,9 @@ class VirtualDevice:
     origin: Origin = "simulator"
     description = "the vendor's simulator"
 
-    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox) -> None:
-        self.target, self.parts, self.sandbox = target, parts, sandbox
+    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox, root: Path | None = None) -> None:
+        """`root` is the AArch64 file system that programs load their libraries from."""
+        self.target, self.parts, self.sandbox, self.root = target, parts, sandbox, root
 
     def execute(self, task: Task) -> Outcome:
         with self._job(task) as job:
@@ -44,7 +46,8 @@ class VirtualDevice:
                 (stage / name).write_bytes(content)
             for path in (stage, *stage.rglob("*")):
                 path.chmod(0o755)
-            system = {f"/{path.name}": path for path in self.parts.root.iterdir()}
+            root = (self.root or self.parts.root).absolute()
+            system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
             yield Job(
                 command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
                 mounts={**system, "/simulator": self.parts.simulator, "/stage": stage},

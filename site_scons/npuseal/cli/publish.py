@@ -1,0 +1,117 @@
+"""Put approved bundles into images, and look after them there."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+import click
+
+from npuseal.cli import json_option, print_facts, print_json
+from npuseal.images import open_image
+from npuseal.project import Project
+from npuseal.publish import commands
+from npuseal.publish.audit import Auditor
+from npuseal.publish.install import Publisher, load_trust
+from npuseal.publish.shelf import DEFAULT_PREFIX, Shelf
+from npuseal.text import printable
+
+PATH = click.Path(path_type=Path)
+image_option = click.option("--image", "path", type=PATH, required=True, help="A folder, or an ext4 or squashfs file.")
+trust_option = click.option("--trust", "trust_file", type=PATH, help="The trust file; policy/trust.json by default.")
+prefix_option = click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="The folder in the image.")
+
+
+@click.group()
+def image() -> None:
+    """Make an image to try publishing on."""
+
+
+@image.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.option("--target", default="sim", show_default=True, help="The target to record in it.")
+def new(folder: Path, target: str) -> None:
+    """Write the virtual device's root file system."""
+    from npuseal.build.options import Options
+    from npuseal.build.workshop import Workshop
+
+    Project.here().target(target)
+    commands.new_image(folder, Workshop(Options()).parts.root, target)
+    facts = {"note": "its libtim-vx.so is the bridge to the simulator, and is of no use on hardware"}
+    print_facts(f"Wrote {folder}, for {target}", facts | {"next": f"npuseal publish BUNDLE --image {folder}"})
+
+
+@click.command()
+@click.argument("bundles", metavar="BUNDLE...", nargs=-1, required=True, type=PATH)
+@image_option
+@click.option("--target", help="The image's target, if it has none recorded yet.")
+@trust_option
+@prefix_option
+@click.option("--allow-older", is_flag=True, help="Accept a lower release number than the image has.")
+@click.option("--verity", is_flag=True, help="Append a dm-verity hash tree to a squashfs image.")
+@click.option("--base", type=PATH, metavar="DIR", help="Make a new squashfs image from this root file system.")
+@json_option
+def publish(
+    bundles: tuple[Path, ...],
+    path: Path,
+    target: str | None,
+    trust_file: Path | None,
+    prefix: str,
+    allow_older: bool,
+    verity: bool,
+    base: Path | None,
+    as_json: bool,
+) -> None:
+    """Install approved bundles into an image, all of them or none."""
+    publication = commands.publish(
+        Project.here(),
+        bundles,
+        path,
+        trust_file=trust_file,
+        target=target,
+        prefix=prefix,
+        allow_older=allow_older,
+        verity=verity,
+        base=base,
+    )
+    if as_json:
+        print_json({"verdict": "pass", **dataclasses.asdict(publication)})
+    else:
+        click.echo(publication.describe())
+
+
+@click.command()
+@click.argument("path", type=PATH)
+@trust_option
+@prefix_option
+@json_option
+def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> None:
+    """Check everything published in a folder or image again."""
+    project = Project.here()
+    with open_image(path) as tree:
+        shelf = Shelf.at(tree, prefix)
+        record, facts = shelf.require_record(), tree.facts()
+        problems = Auditor(project, load_trust(project, trust_file), shelf).everything(record)
+    if as_json:
+        found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
+        print_json({"verdict": "fail" if problems else "pass", **found})
+    elif problems:
+        click.echo(printable("\n  ".join([f"{path} fails its audit", *(each.describe() for each in problems)])))
+    else:
+        graphs = {name: f"{each.current} ({len(each.published)} published)" for name, each in record.graphs.items()}
+        print_facts(
+            f"{path} ({record.target}) passes: every file is whole and approved, and would load", graphs | facts
+        )
+    sys.exit(1 if problems else 0)
+
+
+@click.command()
+@click.argument("graph")
+@image_option
+@trust_option
+@prefix_option
+def rollback(graph: str, path: Path, trust_file: Path | None, prefix: str) -> None:
+    """Make a graph's previous version current again."""
+    project = Project.here()
+    with open_image(path) as tree:
+        digest = Publisher(project, load_trust(project, trust_file), tree, prefix).rollback(graph)
+        print_facts(f"Rolled back in {path}", {graph: digest, **tree.facts()})

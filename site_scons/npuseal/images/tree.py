@@ -1,0 +1,111 @@
+"""A root file system, in whatever form. Paths are absolute inside it, and never lead to the host."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from npuseal.errors import RefusedError
+from npuseal.schema import Bytes
+
+MAX_LINKS = 40
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Literal["file", "folder", "link", "other"]
+    mode: int  # the permission bits
+    target: str = ""  # of a link
+
+
+@dataclass(frozen=True)
+class NewFile:
+    content: Bytes
+    mode: int
+
+
+@dataclass(frozen=True)
+class NewLink:
+    target: str
+
+
+# By resolved path. Each replaces a file or link that is there. Missing folders are made with mode 0755.
+Changes = Mapping[str, NewFile | NewLink]
+
+
+class Tree(ABC):
+    """The three abstract methods follow no link, and are only given paths whose folders are real folders."""
+
+    @abstractmethod
+    def entry(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def read(self, file: str) -> bytes: ...
+
+    def resolve(self, path: str) -> str:
+        """The path without links, as the device will see it. It need not exist."""
+        done, ahead, links = "/", path.split("/"), 0
+        while ahead:
+            name = ahead.pop(0)
+            candidate = posixpath.normpath(posixpath.join(done, name))
+            entry = self.entry(candidate) if self._is_folder(done) else None
+            if entry and entry.kind == "link":
+                if (links := links + 1) > MAX_LINKS:
+                    raise RefusedError(f"{path} in the image leads through more than {MAX_LINKS} links")
+                done, ahead = "/" if entry.target.startswith("/") else done, entry.target.split("/") + ahead
+            else:
+                done = candidate
+        return done
+
+    def find(self, path: str) -> Entry | None:
+        """What is at a resolved path, if anything."""
+        return self.entry(path) if self._is_folder(posixpath.dirname(path)) else None
+
+    def read_if_file(self, path: str) -> bytes | None:
+        entry = self.find(resolved := self.resolve(path))
+        return self.read(resolved) if entry and entry.kind == "file" else None
+
+    def walk(self, folder: str) -> Iterator[tuple[str, Entry]]:
+        """Everything under a resolved folder, without following links."""
+        waiting = [folder]
+        while waiting:
+            parent = waiting.pop()
+            for path in (posixpath.join(parent, name) for name in sorted(self.names(parent))):
+                if entry := self.entry(path):
+                    yield path, entry
+                    waiting += [path] if entry.kind == "folder" else []
+
+    def _is_folder(self, path: str) -> bool:
+        return path == "/" or ((entry := self.find(path)) is not None and entry.kind == "folder")
+
+
+class Image(Tree):
+    lacks_verity = False  # a hash tree was asked for, and there is none yet
+
+    @abstractmethod
+    def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:
+        """Make all the changes, which lie under the resolved `prefix`, or none of them, even if killed.
+
+        They are made on a copy. That is read back and given to `accept`, which may raise, before it replaces
+        the image in one step.
+        """
+
+    def facts(self) -> dict[str, str]:
+        """What else a user should know of this image, such as its dm-verity root hash."""
+        return {}
+
+
+def require_written(tree: Tree, changes: Changes) -> None:
+    """Image tools exit 0 after failing, so every change is read back."""
+    for path, change in changes.items():
+        if isinstance(change, NewLink):
+            entry = tree.find(path)
+            is_right = entry is not None and (entry.kind, entry.target) == ("link", change.target)
+        else:
+            is_right = tree.find(path) == Entry("file", change.mode) and tree.read(path) == change.content
+        if not is_right:
+            raise RefusedError(f"{path} does not read back as it was written", "Is the image or the disk full?")

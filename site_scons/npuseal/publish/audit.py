@@ -1,0 +1,156 @@
+"""Check published files again: an approval names a manifest, and that names every file."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from npuseal import policy
+from npuseal.bundle.manifest import Manifest
+from npuseal.bundle.seal import parse_manifest
+from npuseal.elf import parse_elf
+from npuseal.errors import NpusealError, RefusedError
+from npuseal.graph.model import Graph
+from npuseal.images.tree import Entry
+from npuseal.nbg.contract import check_nbg
+from npuseal.project import Project
+from npuseal.publish.linking import link_problems
+from npuseal.publish.shelf import APPROVAL, RECORD, Record, Shelf, shipped_modes
+from npuseal.schema import Model, parse_json, sha256
+from npuseal.trust import Approval, Trust, check_approval
+
+POLICIES = {"bin/run": "run"}
+
+
+class Problem(Model):
+    kind: Literal["changed", "missing", "extra", "untrusted", "revoked", "refused", "unloadable"]
+    path: str
+    detail: str = ""
+
+    def describe(self) -> str:
+        return f"{self.kind}: {self.path}{': ' * bool(self.detail)}{self.detail}"
+
+
+@dataclass(frozen=True)
+class Published:
+    """One bundle's folder in an image, with each file as its manifest says."""
+
+    folder: str
+    manifest: Manifest
+    files: Mapping[str, bytes]
+
+    @property
+    def graph(self) -> Graph:
+        """Without its weights, which ship only inside the NBG."""
+        return parse_json(Graph, self.files["graph.json"], f"{self.folder}/graph.json")
+
+    def require_static_checks(self, project: Project) -> None:
+        target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
+        check_nbg(nbg, "graph.nb", graph, target)
+        for name in POLICIES.keys() & self.files.keys():
+            subject = policy.Subject(parse_elf(self.files[name], name), target, graph, nbg)
+            policy.check(project.policy(POLICIES[name]), subject).require_pass(name)
+
+
+def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
+    if problems:
+        raise RefusedError("\n  ".join([title, *(problem.describe() for problem in problems)]), hint)
+
+
+def read_published(shelf: Shelf, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
+    folder, tree = shelf.path(graph, digest), shelf.tree
+    entry = tree.find(folder)
+    found = {path.removeprefix(f"{folder}/"): each for path, each in tree.walk(folder)} if _is(entry, "folder") else {}
+    if not _is(found.get("manifest.json"), "file"):
+        return None, [Problem(kind="missing", path=f"{folder}/manifest.json")]
+    try:
+        manifest = parse_manifest(tree.read(f"{folder}/manifest.json"), "it")
+    except RefusedError as error:
+        return None, [Problem(kind="changed", path=f"{folder}/manifest.json", detail=error.message)]
+    modes, contents, problems = shipped_modes(manifest), {}, []
+    for name, mode in modes.items():
+        path = f"{folder}/{name}"
+        if name not in found:
+            problems.append(Problem(kind="missing", path=path))
+        elif found[name] != Entry("file", mode):
+            detail = f"expected a file of mode {mode:04o}, found a {found[name].kind} of mode {found[name].mode:04o}"
+            problems.append(Problem(kind="changed", path=path, detail=detail))
+        else:
+            contents[name] = tree.read(path)
+            if name in manifest.files and sha256(contents[name]) != manifest.files[name]:
+                problems.append(Problem(kind="changed", path=path, detail="its SHA-256 is not the manifest's"))
+    subfolders = {name.rpartition("/")[0] for name in modes}
+    problems += [Problem(kind="extra", path=f"{folder}/{n}") for n in found if n not in modes and n not in subfolders]
+    return Published(folder, manifest, contents), problems
+
+
+def current_version(project: Project, shelf: Shelf, graph: str) -> Published:
+    """Whole and within policy, so fit to run in a sandbox. Whether it is trusted is for an audit to say."""
+    published, problems = read_published(shelf, graph, shelf.versions(graph).current)
+    require_none(problems, f"{graph} is not as it was published", "Run `npuseal audit`.")
+    assert published is not None  # noqa: S101 - or there would be a problem
+    published.require_static_checks(project)
+    return published
+
+
+@dataclass(frozen=True)
+class Auditor:
+    project: Project
+    trust: Trust
+    shelf: Shelf
+
+    def everything(self, record: Record) -> list[Problem]:
+        shelf = self.shelf
+        problems = list(self._extras(shelf.prefix, {RECORD, *record.graphs}))
+        for graph, versions in record.graphs.items():
+            problems += self._extras(shelf.path(graph), {"current", *versions.published})
+            link = shelf.tree.find(path := shelf.path(graph, "current"))
+            if link is None:
+                problems.append(Problem(kind="missing", path=path))
+            elif link.target != versions.current:
+                problems.append(Problem(kind="changed", path=path, detail=f"expected a link to {versions.current}"))
+            for digest in dict.fromkeys((*versions.published, versions.current)):
+                problems += self.version(record.target, graph, digest, is_current=digest == versions.current)
+        return problems
+
+    def version(self, target: str, graph: str, digest: str, *, is_current: bool) -> list[Problem]:
+        """A version that is not current need only be whole and signed: rollback checks the rest."""
+        published, problems = read_published(self.shelf, graph, digest)
+        if published is None or APPROVAL not in published.files or "manifest.json" not in published.files:
+            return problems
+        folder = published.folder
+        problems += _caught("untrusted", folder, lambda: self._require_approval(published, target, graph, digest))
+        if is_current and not problems:
+            problems += _caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it"))
+            problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
+        if is_current and not problems:
+            for name in POLICIES.keys() & published.files.keys():
+                missing = link_problems(self.shelf.tree, f"{folder}/{name}", [f"{folder}/lib"])
+                problems += [Problem(kind="unloadable", path=f"{graph}/{name}", detail=each) for each in missing]
+        return problems
+
+    def approval(self, graph: str, digest: str) -> Approval:
+        path = self.shelf.path(graph, digest, APPROVAL)
+        return check_approval(self.shelf.tree.read_if_file(path) or b"", f"{path} in the image", self.trust)
+
+    def _require_approval(self, published: Published, target: str, graph: str, digest: str) -> None:
+        approval = check_approval(published.files[APPROVAL], APPROVAL, self.trust)
+        if approval.manifest != sha256(published.files["manifest.json"]):
+            raise RefusedError("manifest.json is not the one that was approved")
+        if (approval.bundle, approval.graph, approval.target) != (digest, graph, target):
+            raise RefusedError(f"its approval is for {approval.graph} {approval.bundle} on {approval.target}")
+
+    def _extras(self, folder: str, expected: set[str]) -> Iterator[Problem]:
+        names = self.shelf.tree.names(folder) if _is(self.shelf.tree.find(folder), "folder") else []
+        return (Problem(kind="extra", path=f"{folder}/{name}") for name in sorted(set(names) - expected))
+
+
+def _is(entry: Entry | None, kind: str) -> bool:
+    return entry is not None and entry.kind == kind
+
+
+def _caught(kind: Literal["untrusted", "revoked", "refused"], path: str, check: Callable[[], None]) -> list[Problem]:
+    try:
+        check()
+    except NpusealError as error:
+        return [Problem(kind=kind, path=path, detail=error.message)]
+    return []

@@ -1,0 +1,83 @@
+"""Publishing from paths, as both `npuseal publish` and `scons publish` do."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal import files
+from npuseal.errors import InputError
+from npuseal.images import open_image
+from npuseal.images.folder import Folder
+from npuseal.project import Project
+from npuseal.publish.install import Publisher, load_approved, load_trust
+from npuseal.publish.shelf import DEFAULT_PREFIX, Record, Shelf
+from npuseal.text import format_facts
+
+
+@dataclass(frozen=True)
+class Publication:
+    image: str
+    current: dict[str, str]  # each graph's folder
+    changed: list[str]
+    facts: dict[str, str]
+
+    def describe(self) -> str:
+        lines = {
+            graph: path + ("" if graph in self.changed else " (already there)") for graph, path in self.current.items()
+        }
+        title = f"Published into {self.image}, and read back" if self.changed else f"Nothing new for {self.image}"
+        return format_facts(title, lines | self.facts)
+
+
+def publish(
+    project: Project,
+    bundles: Sequence[Path],
+    path: Path,
+    *,
+    trust_file: Path | None = None,
+    target: str | None = None,
+    prefix: str = DEFAULT_PREFIX,
+    allow_older: bool = False,
+    verity: bool = False,
+    base: Path | None = None,
+) -> Publication:
+    """With `base`, the image is a new squashfs of that folder."""
+    from npuseal.images.squashfs import create_squashfs
+
+    if target:
+        project.target_file(target)
+    trust = load_trust(project, trust_file)
+    approved = [load_approved(project, bundle, trust) for bundle in bundles]
+
+    def publish_into(file: Path) -> Publication:
+        with open_image(file, verity=verity) as image:
+            publisher = Publisher(project, trust, image, prefix)
+            changed = publisher.publish(approved, target, allow_older=allow_older)
+            current = {a.approval.graph: publisher.shelf.path(a.approval.graph, a.approval.bundle) for a in approved}
+            return Publication(str(path), current, changed, image.facts())
+
+    if base is None:
+        if not path.exists():
+            raise InputError(f"{path} does not exist", "For a new squashfs, name its root file system with --base DIR.")
+        return publish_into(path)
+    if not base.is_dir() or path.exists():
+        raise InputError(f"--base needs {base} to be a folder, and {path} not to exist yet")
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        create_squashfs(base, draft := Path(scratch, path.name))
+        publication = publish_into(draft)
+        path.hardlink_to(draft)  # unlike a rename, this fails if another has made it meanwhile
+        files.sync(path.parent)
+    return publication
+
+
+def new_image(folder: Path, system: Path, target: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists", "Choose a new or an empty folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".npuseal-", dir=folder.absolute().parent) as scratch:
+        image = Folder(shutil.copytree(system, Path(scratch, "root")))
+        shelf = Shelf.at(image)
+        image.commit(shelf.prefix, shelf.record_change(Record(target=target)), lambda _: None)
+        image.root.rename(folder.absolute())
