@@ -42,7 +42,7 @@ def load_toml(data: bytes | memoryview, source: str) -> dict[str, Any]:
 
 def load_json(data: bytes | memoryview, source: str) -> Any:  # noqa: ANN401
     try:
-        return json.loads(decode_text(data, source), object_pairs_hook=_without_duplicates)
+        return json.loads(decode_text(data, source), object_pairs_hook=_without_duplicates, parse_int=_number)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid JSON: {error}") from None
 
@@ -54,3 +54,8 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key {key!r} appears twice")
         value[key] = item
     return value
+
+
+def _number(digits: str) -> int | float:
+    """Canonical JSON writes a float such as 1e20 in digits alone."""
+    return int(digits) if abs(float(digits)) < 2**53 else float(digits)

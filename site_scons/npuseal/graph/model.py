@@ -16,6 +16,7 @@ Arrays = Mapping[str, Array]
 Shape = tuple[int, ...]
 
 MAX_RANK = 6
+WEIGHT_ALIGNMENT = 16
 MAX_TENSOR_BYTES = 1 << 30
 
 

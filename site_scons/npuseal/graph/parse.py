@@ -10,12 +10,10 @@ from npuseal.errors import InputError, unknown
 from npuseal.graph.arrays import parse_npy
 from npuseal.graph.definition import ConstantDefinition, FieldError, GraphDefinition, NodeDefinition
 from npuseal.graph.document import Document, Location
-from npuseal.graph.model import Array, Graph, Node, Tensor
+from npuseal.graph.model import WEIGHT_ALIGNMENT, Array, Graph, Node, Tensor
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.render import Reader, Rendered
 from npuseal.schema import validate
-
-WEIGHT_ALIGNMENT = 16
 
 
 def parse_graph(name: str, rendered: Rendered, read: Reader) -> Graph:
@@ -117,7 +115,7 @@ class _Parser:
                 array = parse_npy(self.read(constant.file), constant.file)
             except InputError as error:
                 raise FieldError("file", error.message, error.hint) from None
-            allowed = [constant.dtype] if is_typed else ["uint8", "int8", "int32", "float16"]
+            allowed = [constant.dtype] if is_typed else ["uint8", "int8", "int32", "float16", "float32"]
             if array.dtype.name not in allowed:
                 found = f"expected {' or '.join(allowed)}, but {constant.file} holds {array.dtype}"
                 raise FieldError("file", found, "Save the codes in that type; no type is changed silently.")
@@ -152,5 +150,5 @@ class _Parser:
             self.tensors[name] = output.resolve(name, shape)
         with self.at("nodes", index, subject=subject):
             operation.check_types(inputs, self.tensors[name])
-        attributes = operation.model_dump(mode="json")
+        attributes = operation.model_dump(mode="json", by_alias=True)
         return Node(name=label, op=node.op, inputs=node.inputs, outputs=(name,), attributes=attributes)

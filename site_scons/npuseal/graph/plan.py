@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from npuseal.graph.model import Graph, Shape, Tensor
+from npuseal.graph.model import WEIGHT_ALIGNMENT, Graph, Shape, Tensor
+from npuseal.schema import Bytes
 
 T = TypeVar("T")
 Role = Literal["input", "output", "constant", "transient"]
@@ -53,6 +54,8 @@ class Plan:
     def __init__(self, graph: Graph) -> None:
         self.tensors: list[tuple[Role, Tensor]] = []
         self.steps: list[Step] = []
+        self.weights: Bytes = graph.weights  # and after them, any that the vendor needs laid out differently
+        self._graph = graph
         self._indexes: dict[tuple[str, Shape, int | None], int] = {}
         # An NBG's inputs and outputs are in the order of their creation, however they are bound.
         for tensor in graph.select(graph.inputs):
@@ -75,6 +78,12 @@ class Plan:
         tensor = like.model_copy(update={"name": f"\0{len(self.tensors)}", "shape": shape, "offset": None})
         self._index(tensor)
         return tensor
+
+    def transposed(self, matrix: Tensor) -> Tensor:
+        offset = len(self.weights) + -len(self.weights) % WEIGHT_ALIGNMENT
+        self.weights = bytes(self.weights).ljust(offset, b"\0") + self._graph.constant(matrix).T.tobytes()
+        axis = None if matrix.axis is None else 1 - matrix.axis
+        return matrix.model_copy(update={"shape": matrix.shape[::-1], "axis": axis, "offset": offset})
 
     def _index(self, tensor: Tensor, role: Role | None = None) -> int:
         key = (tensor.name, tensor.shape, tensor.offset)  # a constant may be viewed in several ways

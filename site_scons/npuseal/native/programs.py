@@ -63,12 +63,12 @@ class ProgramBuilder:
             graph,
             tables.compile_table(plan),
             watchdog=patience(graph).compile_seconds,
-            weights_size=len(graph.weights),
+            weights_size=len(plan.weights),
             kernels=[kernel.name for kernel in kernels],
             description=_description(graph),
         )
         parts: list[str | Kernel] = ["compile", "process", "vx", *dict.fromkeys(kernels)]
-        return self.link(source, graph.weights, parts, ["-pie"])
+        return self.link(source, plan.weights, parts, ["-pie"])
 
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
         return self.link(_runner_source(graph, nbg), b"", ["run", "process", "npu", "sha256", "vx"], ["-pie"])

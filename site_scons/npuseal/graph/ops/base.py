@@ -2,14 +2,27 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import AfterValidator, Field
 
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.plan import Kernel, Plan
+from npuseal.graph.plan import Kernel, Plan, vendor_order
 from npuseal.schema import Model
 
 ACTIVATION_TYPES = ("uint8", "int8", "float16")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+RESHAPE = Kernel("Reshape", "reshape.h", ("const std::vector<uint32_t>&",))
+PAIR = "const std::array<uint32_t, 2>&"
+
+Integer = Annotated[int, Field(strict=True, ge=-(2**53) + 1, le=2**53 - 1)]
+Count = Annotated[int, Field(strict=True, ge=1, le=0xFFFF)]
+Flag = Annotated[int, Field(ge=0, le=1)]
+Real = Annotated[
+    float, Field(strict=True, ge=-FLOAT32_MAX, le=FLOAT32_MAX), AfterValidator(lambda x: float(np.float32(x)))
+]
 
 
 class Operation(Model):
@@ -17,6 +30,7 @@ class Operation(Model):
 
     takes: ClassVar[str] = "X"
     arity: ClassVar[range] = range(1, 2)
+    is_elementwise: ClassVar[bool] = False  # each output element depends on the one input element in its place
     kernels: ClassVar[tuple[Kernel, ...]]
 
     def shape(self, inputs: Sequence[Tensor]) -> Shape:
@@ -45,3 +59,44 @@ def require_one_type(tensors: Sequence[Tensor]) -> None:
         if tensor.dtype not in ACTIVATION_TYPES or tensor.dtype != tensors[0].dtype:
             found = ", ".join(f"{each.name!r} {each.dtype}" for each in tensors)
             raise FieldError("inputs", f"expected all uint8, all int8 or all float16, found {found}")
+
+
+def require_weights(x: Tensor, weights: Tensor, bias: Tensor | None, channel_axis: int | None) -> None:
+    """`channel_axis` is where per-channel scales may be, if anywhere."""
+    for tensor in filter(None, (weights, bias)):
+        if not tensor.is_constant:
+            raise FieldError("inputs", f"{tensor.name!r} must be a constant", "MatMul multiplies two variables.")
+    if weights.axis is None or channel_axis is None:
+        require_one_type([x, weights])
+    elif weights.axis != channel_axis or weights.dtype != "int8" or x.is_float:
+        expected = f"int8 with one scale for each output channel (axis {channel_axis}), on 8-bit data"
+        raise FieldError("inputs", f"{weights.name!r}: expected {expected}, found {weights.describe()}")
+    if bias is None:
+        return
+    if bias.dtype != (dtype := "float32" if x.is_float else "int32"):
+        raise FieldError("inputs", f"the bias {bias.name!r}: expected {dtype}, found {bias.dtype}")
+    if not x.is_float:
+        expected_scales = np.float32(x.scales[0]) * np.array(weights.scales, np.float32)
+        is_close = len(bias.scales) == len(weights.scales) and np.allclose(bias.scales, expected_scales, 1e-6, 0)
+        if not is_close or bias.zero_point or (bias.axis is None) != (weights.axis is None):
+            scales = ", ".join(map(str, expected_scales[:4])) + ", ..." * (len(expected_scales) > 4)
+            raise FieldError(
+                "inputs",
+                f"the bias {bias.name!r}: expected scale {scales} and zero point 0, found {bias.describe()}",
+                f"A bias's scale is that of {x.name!r} times that of {weights.name!r}, channel by channel.",
+            )
+
+
+def require_shape(tensor: Tensor, expected: Shape) -> None:
+    if tensor.shape != expected:
+        raise FieldError("inputs", f"{tensor.name!r}: expected shape {list(expected)}, found {list(tensor.shape)}")
+
+
+def checked_axis(axis: int, shape: Shape, field: str = "axis") -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise FieldError(f"attributes.{field}", f"expected an axis of {list(shape)}, found {axis}")
+    return axis % len(shape)
+
+
+def reshape(plan: Plan, source: Tensor, result: Tensor) -> None:
+    plan.add(RESHAPE, [source], [result], list(vendor_order(result.shape)))

@@ -111,15 +111,16 @@ class Constants(Rule):
     fix = REBUILD
 
     def check(self, subject: Subject) -> Iterator[Finding]:
-        graph, (address, found) = subject.require_graph(), subject.tables.weights
+        plan, (address, found) = lower(subject.require_graph()), subject.tables.weights
         subject.tables.find(layout.WEIGHTS_MAGIC, "table of constants")
         _require_read(subject, range(address - 16, address + 1), "table of constants")
-        if len(found) != len(graph.weights):
-            message = f"expected {len(graph.weights):,} bytes of constants, found {len(found):,}"
+        if len(found) != len(plan.weights):
+            message = f"expected {len(plan.weights):,} bytes of constants, found {len(found):,}"
             yield Finding(message=message, address=address)
-        elif (offset := _first_difference(found, memoryview(graph.weights))) is not None:
-            owners = [each.name for each in graph.tensors if each.offset is not None and each.offset <= offset]
-            yield Finding(message=f"the constant {owners[-1:]} differs from the graph's", address=address + offset)
+        elif (offset := _first_difference(found, memoryview(plan.weights))) is not None:
+            owners = (t.name for _, t in plan.tensors if t.offset is not None and 0 <= offset - t.offset < t.nbytes)
+            what = next((f"the constant {name!r}" for name in owners), "a byte between the constants")
+            yield Finding(message=f"{what} differs from the graph's", address=address + offset)
 
 
 def _first_difference(one: memoryview, other: memoryview) -> int | None:

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from npuseal.graph.ops import lower
 from npuseal.policy.cpp import mentions
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject, matches
@@ -35,7 +36,7 @@ def _weights(subject: Subject) -> range:
     with contextlib.suppress(UndecidedError):
         if subject.graph and subject.graph.weights:
             address, weights = subject.tables.weights
-            return range(address, address + min(len(weights), len(subject.graph.weights)))
+            return range(address, address + min(len(weights), len(lower(subject.graph).weights)))
     return range(0)
 
 
