@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from npuseal.graph.ops import OPERATIONS
+from npuseal.graph.ops.base import Operation
 from npuseal.policy.rules import RULES
 from npuseal.project import Project
 
@@ -37,7 +39,30 @@ def rules() -> str:
     return page("Policy rules", introduction, ["Rule", "Proves", "Cannot see", "Values", "In"], rows)
 
 
-PAGES = {"rules.md": rules}
+def operations() -> str:
+    def attributes(operation: type[Operation]) -> str:
+        fields = operation.model_fields
+        defaults = {field.alias or name: field.default for name, field in fields.items()}
+        return ", ".join(
+            f"`{name}`" + (f" = {default:.7g}" if isinstance(default, int | float) else "")
+            for name, default in defaults.items()
+        )
+
+    rows = (
+        [f"`{name}`", each.takes, attributes(each), " ".join(each.__doc__.split())]
+        for name, each in sorted(OPERATIONS.items())
+    )
+    introduction = """\
+Names, attributes and axis order are ONNX's. A node's inputs and output are all `uint8`, all `int8` or all `float16`.
+A bias is `int32`, with the input's scale times the weights' and zero point 0; for `float16` it is `float32`.
+Per-channel weights work, but on some chips they take the vendor's compiler many seconds for each layer.
+
+Every operation is tested on the simulator, and none has run on hardware. To add one, write one class in
+`site_scons/npuseal/graph/ops/`: it gives the attributes, shape rule, type rule, oracle and TIM-VX constructor."""
+    return page("Operations", introduction, ["Operation", "Inputs", "Attributes", "Notes"], rows)
+
+
+PAGES = {"rules.md": rules, "operations.md": operations}
 
 if __name__ == "__main__":
     for file, generate in PAGES.items():

@@ -8,8 +8,10 @@ import numpy as np
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.activations import sigmoid
-from npuseal.graph.ops.base import Flag, Operation, require_one_type, require_shape, require_weights
+from npuseal.graph.ops.base import RESHAPE, Flag, Operation, require_one_type, require_shape, require_weights, reshape
 from npuseal.graph.plan import Kernel, Plan
+
+FULLY_CONNECTED = Kernel("FullyConnected", "fullyconnected.h", ("uint32_t = 0u", "uint32_t"))
 
 
 def _matrix(tensor: Tensor) -> tuple[int, int]:
@@ -25,7 +27,7 @@ class Gemm(Operation):
 
     takes = "A, B and optionally C"
     arity = range(2, 4)
-    kernels = (Kernel("FullyConnected", "fullyconnected.h", ("uint32_t = 0u", "uint32_t")),)
+    kernels = (FULLY_CONNECTED,)
     transB: Flag = 0  # noqa: N815 - ONNX's name
     transA: Literal[0] = 0  # noqa: N815
     alpha: Literal[1] = 1
@@ -54,11 +56,11 @@ class Gemm(Operation):
 
 
 class MatMul(Operation):
-    """A [..., N, K] times B, which is [K, M] or has A's leading axes. Either may be a variable."""
+    """A [..., N, K] times B, which is [K, M] or has A's leading axes. A constant B [K, M] may be per-channel int8."""
 
     takes = "A, B"
     arity = range(2, 3)
-    kernels = (Kernel("Matmul", "matmul.h", ("bool = false",) * 4),)
+    kernels = (Kernel("Matmul", "matmul.h", ("bool = false",) * 4), FULLY_CONNECTED, RESHAPE)
 
     def shape(self, inputs: Sequence[Tensor]) -> Shape:
         a, b = inputs
@@ -75,11 +77,32 @@ class MatMul(Operation):
     def evaluate(self, *inputs: Array) -> Array:
         return np.asarray(inputs[0] @ inputs[1])
 
+    def check_types(self, inputs: Sequence[Tensor], output: Tensor) -> None:
+        if inputs[1].is_constant and len(inputs[1].shape) == 2:
+            require_one_type([inputs[0], output])
+            require_weights(inputs[0], inputs[1], None, channel_axis=1)
+        else:
+            require_one_type([*inputs, output])
+
+    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
+        a, b = inputs
+        result = output
+        if len(a.shape) > len(b.shape):  # the vendor's compiler crashes on this broadcast
+            a, result = (plan.temporary(t, (t.size // t.shape[-1], t.shape[-1])) for t in (a, output))
+            reshape(plan, inputs[0], a)
+        if b.is_constant and len(b.shape) == 2:
+            plan.add(FULLY_CONNECTED, [a, plan.transposed(b)], [result], b.shape[1])
+        else:
+            plan.add(self.kernels[0], [a, b], [result])
+        if result is not output:
+            reshape(plan, result, output)
+
 
 class GRUCell(Operation):
     """One step of ONNX's GRU: X [N, I] and the state H [N, U] give the new state.
 
     W is [3U, I], R is [3U, U], and their biases Wb and Rb are [3U], with the gates in the order z, r, h.
+    `linear_before_reset` must be 1, as it is in PyTorch and Keras.
     """
 
     takes = "X, H, W, R, Wb, Rb"
@@ -99,6 +122,9 @@ class GRUCell(Operation):
     linear_before_reset: Flag = 0
 
     def shape(self, inputs: Sequence[Tensor]) -> Shape:
+        if not self.linear_before_reset:
+            hint = "Use weights that were trained with the reset gate after the product, and set it to 1."
+            raise FieldError("attributes.linear_before_reset", "the vendor compiles 0 to wrong values", hint)
         (rows, features), units = _matrix(inputs[0]), _matrix(inputs[1])[1]
         shapes = [(rows, units), (3 * units, features), (3 * units, units), (3 * units,), (3 * units,)]
         for tensor, expected in zip(inputs[1:], shapes, strict=True):
@@ -118,11 +144,7 @@ class GRUCell(Operation):
         x_z, x_r, x_h = np.split(x @ weights.T + bias, 3, axis=1)
         h_z, h_r, h_h = np.split(state @ recurrent.T + recurrent_bias, 3, axis=1)
         update, reset = sigmoid(x_z + h_z), sigmoid(x_r + h_r)
-        if self.linear_before_reset:
-            remembered = reset * h_h
-        else:
-            remembered = (reset * state) @ np.split(recurrent, 3)[2].T + np.split(recurrent_bias, 3)[2]
-        return np.asarray((1 - update) * np.tanh(x_h + remembered) + update * state)
+        return np.asarray((1 - update) * np.tanh(x_h + reset * h_h) + update * state)
 
     def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
         gates = [

@@ -1,0 +1,96 @@
+"""Build a graph node by node, with seeded weights and output scales that fit, and run it on the simulator."""
+
+import json
+
+import numpy as np
+
+from bundles import DEFAULTS
+from graphs import graph_from, npy
+from npuseal.devices.device import Task
+from npuseal.elf import parse_elf
+from npuseal.graph.model import Tensor
+from npuseal.graph.ops import OPERATIONS
+from npuseal.graph.oracle import Oracle, compare
+from npuseal.graph.vectors import standard_vectors
+from npuseal.nbg.contract import check_nbg
+from npuseal.policy import Subject, check
+
+MIDDLE = {"uint8": 128, "int8": 0}
+
+
+class Sketch:
+    def __init__(self, dtype="uint8", seed=0):
+        self.dtype, self.random = dtype, np.random.default_rng(seed)
+        self.definition = {"inputs": {}, "constants": {}, "nodes": []}
+        self.files, self.reals, self.types = {}, {}, {}
+
+    def input(self, *shape, scale=1 / 32):
+        name = self._name(self.random.uniform(-128 * scale, 128 * scale, shape), self._type(scale, 0))
+        self.definition["inputs"][name] = {**self.types[name], "shape": shape}
+        return name
+
+    def constant(self, *shape, scale=1 / 300, axis=None):
+        """With `axis`, it is int8 with a scale for each channel."""
+        kind = self._type(scale, -3)
+        if axis is not None:
+            kind = {"dtype": "int8", "axis": axis, "scale": list(scale * self.random.uniform(1, 2, shape[axis]))}
+        return self._constant(self.random.uniform(-100 * scale, 100 * scale, shape), kind)
+
+    def bias(self, size, x, weights):
+        kind = {"dtype": "float32"}
+        if self.dtype != "float16":
+            scale = np.float32(self.types[x]["scale"]) * np.array(self.types[weights]["scale"], np.float32)
+            kind = {"dtype": "int32", "scale": scale.tolist()} | ({"axis": 0} if scale.ndim else {})
+        return self._constant(self.random.uniform(-1, 1, size), kind)
+
+    def node(self, op, *inputs, like=None, **attributes):
+        """The output is quantised as `like` is, or else to cover its values."""
+        reals = OPERATIONS[op](**attributes).evaluate(*(self.reals[name] for name in inputs))
+        low, high = min(reals.min(), -0.01), max(reals.max(), 0.01)
+        scale = (high - low) / 251
+        name = self._name(reals, self.types[like] if like else self._type(scale, round(-low / scale) - 126))
+        self.definition["nodes"].append(
+            {"op": op, "inputs": inputs, "outputs": {name: self.types[name]}, "attributes": attributes}
+        )
+        return name
+
+    def text(self, *outputs, tolerance=1):
+        return json.dumps(self.definition | {"outputs": outputs, "tolerance": tolerance}, indent=1)
+
+    def graph(self, *outputs, tolerance=1):
+        return graph_from(self.text(*outputs, tolerance=tolerance), self.files, "sketch")
+
+    def _type(self, scale, shift):
+        if self.dtype == "float16":
+            return {"dtype": "float16"}
+        return {"dtype": self.dtype, "scale": float(scale), "zero_point": MIDDLE[self.dtype] + shift}
+
+    def _name(self, reals, kind):
+        name = f"t{len(self.reals)}"
+        self.reals[name], self.types[name] = reals, kind
+        return name
+
+    def _constant(self, reals, kind):
+        name = self._name(reals, kind)
+        fields = {key: kind[key] for key in ("dtype", "zero_point", "axis") if key in kind}
+        tensor = Tensor(name=name, shape=reals.shape, scales=np.ravel(kind.get("scale", [])).tolist(), **fields)
+        self.files[f"{name}.npy"] = npy(tensor.quantise(reals))
+        self.definition["constants"][name] = {**kind, "file": f"{name}.npy"}
+        return name
+
+
+def simulate(workshop, graph, target="sim"):
+    """The build's own steps, with one compile and no files. Returns the comparison with the oracle."""
+    target = DEFAULTS.target(target)
+    programs, device, limits = workshop.programs(target), workshop.device(target), workshop.limits(graph, 6)
+    compiler = programs.compile_program(graph).binary
+    check(DEFAULTS.policy("compile"), Subject(parse_elf(compiler, "compile"), target, graph)).require_pass("compile")
+    outcome = device.execute(Task({"compile": compiler}, ["compile", "--a1"], limits, fetch=True))
+    assert outcome.status == 0, (outcome.stdout + outcome.stderr).decode()
+    nbg = outcome.files["/tmp/npuseal-compile/a1/graph.nb"]
+    check_nbg(nbg, "graph.nb", graph, target)
+    inputs = standard_vectors(graph)
+    staged = {"run": programs.runner(graph, nbg).binary, "graph.nb": nbg}
+    outcome = device.execute(Task(staged, ["run", "qualify"], limits, inputs))
+    assert outcome.status == 0, outcome.stderr.decode()
+    return compare(graph, Oracle(graph).stream(inputs), outcome.stdout)
