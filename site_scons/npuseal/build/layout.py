@@ -1,15 +1,19 @@
 """What each stage reads and writes. Whatever can change a stage's output is listed here as its input."""
 
 import functools
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from npuseal import files
 from npuseal.build.options import Options
 from npuseal.project import PACKAGE, Project, files_under, fingerprint
 from npuseal.tools import BUILD_TOOLS, Tool
 
 GRAPH = ("graph.json", "constants.bin")
 VECTORS = ("vectors/inputs.bin", "vectors/expected.bin")
+COMPILER = ("bin/compile", "policy/compile.json")
+NBG = ("graph.nb", "nbg.json")
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,10 @@ class Layout:
     def bundle(self) -> Path:
         return self.root / "dist" / f"{self.graph}-{self.target}.tar"
 
-    @property
-    def sealed(self) -> tuple[str, ...]:
-        programs = ("bin/compile", "policy/compile.json", "bin/run", "policy/run.json")
-        return ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *programs)
+
+def sealed(options: Options) -> tuple[str, ...]:
+    compiler = () if options.nbg else COMPILER
+    return ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *compiler, "bin/run", "policy/run.json")
 
 
 @dataclass(frozen=True)
@@ -48,24 +52,31 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     policies = _policies(project)
     cross = (target, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
     device = (target, *(tool.pin for tool in BUILD_TOOLS), _own_files("devices", "sandbox"), options.limits)
+    if options.nbg:
+        content = hashlib.sha256(files.read(options.nbg)).hexdigest()
+        get_nbg = [Stage("import_nbg", "import", GRAPH, NBG, (target, content))]
+    else:
+        get_nbg = [
+            Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
+            Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
+            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, device),
+        ]
     return [
         Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
-        Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
-        Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
-        Stage("make_nbg", "compile", (*GRAPH, "bin/compile", "policy/compile.json"), ("graph.nb", "nbg.json"), device),
+        *get_nbg,
         Stage("build_run", "c++", ("graph.json", "graph.nb"), ("bin/run", "src/run.cc"), cross),
         Stage("check_run", "policy", (*GRAPH, "graph.nb", "bin/run"), ("policy/run.json",), (target, policies)),
         Stage(
             "qualify",
             "qualify",
-            ("graph.json", *VECTORS, "vectors/names.json", "graph.nb", "bin/run", "policy/run.json"),
+            ("graph.json", *VECTORS, "vectors/names.json", *NBG, "bin/run", "policy/run.json"),
             ("qualification.json", "vectors/observed.bin"),
             device,
         ),
         Stage(
             "seal",
             "seal",
-            (*layout.sealed, "nbg.json", "qualification.json"),
+            (*sealed(options), "nbg.json", "qualification.json"),
             (layout.bundle,),
             (target, policies, *(tool.pin for tool in BUILD_TOOLS)),
         ),

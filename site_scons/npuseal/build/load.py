@@ -7,10 +7,12 @@ from pathlib import Path, PurePosixPath
 from npuseal import files
 from npuseal.build.options import Pairs
 from npuseal.errors import InputError, unknown
+from npuseal.graph.examples import Vectors, all_vectors
 from npuseal.graph.model import Graph
 from npuseal.graph.parse import parse_graph
 from npuseal.graph.render import Reader, Rendered, render
-from npuseal.project import GRAPH_FILE, Project
+from npuseal.project import GRAPH_FILE, Project, files_under
+from npuseal.text import printable
 
 
 def load_graph(project: Project, name: str, parameters: Pairs = (), built_with: Iterable[str] = ()) -> Graph:
@@ -22,6 +24,14 @@ def load_graph(project: Project, name: str, parameters: Pairs = (), built_with: 
             if key not in known:
                 raise unknown("parameter", key, known)
     return parse_graph(name, rendered, _reader(project.graph_folder(name)))
+
+
+def load_vectors(project: Project, graph: Graph) -> Vectors:
+    folder = project.graph_folder(graph.name) / "vectors"
+    paths = [path for path in files_under(folder) if path.suffix.lower() in {".npz", ".npy"}]
+    # A .npy file is read so that it is refused: to pass over it would leave its author believing that it ran.
+    contents = ((printable(str(path.relative_to(folder))), files.read(path)) for path in paths)
+    return all_vectors(graph, project.show(folder), contents)
 
 
 def _render(project: Project, name: str, parameters: Pairs) -> Rendered:

@@ -10,6 +10,7 @@ from npuseal.project import Project
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
     "target": ("NAME[,NAME...]", "which chips to build for (default: sim)"),
+    "nbg": ("FILE", "an NBG made elsewhere, to seal in place of compiling one"),
     "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
     "limit.KEY": ("NUMBER", "a sandbox limit"),
     "image": ("PATH", "for `scons publish`: the folder or image to publish into"),
@@ -30,6 +31,7 @@ class Options:
     image: Path | None = None
     trust: Path | None = None
     prefix: str | None = None
+    nbg: Path | None = None
 
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
@@ -51,7 +53,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
     def path(key: str) -> Path | None:
         return folder / Path(given[key]).expanduser() if given.get(key) else None
 
-    return Options(
+    options = Options(
         graphs=_names("graph", given.get("graph", ""), project.graphs()),
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
@@ -59,7 +61,11 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         image=path("image"),
         trust=path("trust"),
         prefix=given.get("prefix"),
+        nbg=path("nbg"),
     )
+    if "nbg" in given:
+        _check_import(options, project)
+    return options
 
 
 def describe_options(project: Project) -> str:
@@ -67,6 +73,17 @@ def describe_options(project: Project) -> str:
     lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
     lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
     return "\n".join(["Usage: scons [publish] graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
+
+
+def _check_import(options: Options, project: Project) -> None:
+    if options.nbg is None:
+        raise InputError("nbg=: expected a file, found nothing", "Leave it out to compile the graph.")
+    if len(options.graphs) != 1 or len(options.targets) != 1:
+        found = f"found {len(options.graphs)} and {len(options.targets)}"
+        raise InputError(f"nbg=: expected one graph and one target, {found}", "An NBG is one graph for one chip.")
+    folder = project.root / "build" / options.targets[0] / options.graphs[0]
+    if options.nbg.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"nbg=: {options.nbg} is in the folder that this build writes", "Copy it elsewhere first.")
 
 
 def _prefixed(given: dict[str, str], prefix: str) -> Pairs:

@@ -5,24 +5,21 @@ from functools import cached_property
 from pathlib import Path
 
 from npuseal import __version__, files, policy
+from npuseal.build import vendor
 from npuseal.build.built import read_built_graph
-from npuseal.build.layout import Layout
-from npuseal.build.load import load_graph
+from npuseal.build.layout import VECTORS, Layout, sealed
+from npuseal.build.load import load_graph, load_vectors
 from npuseal.build.options import Options
-from npuseal.build.vendor import Logged, compile_twice
 from npuseal.build.workshop import Workshop
 from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
 from npuseal.bundle.provenance import Tools, records
 from npuseal.bundle.seal import open_bundle, seal
 from npuseal.bundle.verify import BINARIES, verify
-from npuseal.devices.device import Task
 from npuseal.elf import parse_elf
-from npuseal.errors import BlockedError, RefusedError
+from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.graph.model import Graph
-from npuseal.graph.oracle import Oracle, compare
-from npuseal.graph.vectors import STANDARD, standard_vectors
 from npuseal.native.programs import Program
-from npuseal.nbg.contract import check_nbg
+from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.project import Project
 from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
 from npuseal.target import Origin, Target
@@ -43,14 +40,19 @@ class Stages:
 
     def define(self) -> None:
         graph = load_graph(self.project, self.layout.graph, self.options.parameters, self.options.graphs)
-        inputs = standard_vectors(graph)
+        vectors = load_vectors(self.project, graph)
         self.write("graph.json", canonical(graph))
         self.write("constants.bin", graph.weights)
-        self.write("vectors/names.json", canonical(STANDARD))
-        self.write("vectors/inputs.bin", inputs)
-        self.write("vectors/expected.bin", Oracle(graph).stream(inputs))
+        self.write("vectors/names.json", canonical(vectors.names))
+        self.write("vectors/inputs.bin", vectors.inputs)
+        self.write("vectors/expected.bin", vectors.expected)
 
     def build_compile(self) -> None:
+        if self.graph.is_contract:
+            raise InputError(
+                f"{self.graph.name} is a bare contract: it has no nodes to compile",
+                f"Give its NBG: scons graph={self.graph.name} target={self.layout.target} nbg=FILE",
+            )
         self.write_program("compile", self.workshop.programs(self.target).compile_program(self.graph))
 
     def check_compile(self) -> None:
@@ -58,13 +60,22 @@ class Stages:
 
     def make_nbg(self) -> None:
         device = self.workshop.device(self.target)
-        if device.origin not in self.target.origins:
-            raise BlockedError(f"the target {self.target.name} does not accept an NBG from {device.description}")
-        logged = Logged(device, self.path("logs"))
-        data = compile_twice(logged, self.checked_binary("compile"), self.workshop.limits(self.graph))
-        nbg = check_nbg(data, f"the NBG from {device.description}", self.graph, self.target)
-        self.write("graph.nb", data)
-        self.write("nbg.json", canonical(NbgRecord(origin=device.origin, nbg=NbgFacts.of(nbg, sha256(data)))))
+        logged = vendor.Logged(device, self.path("logs"))
+        data = vendor.compile_twice(logged, self.checked_binary("compile"), self.workshop.limits(self.graph))
+        self.write_nbg(data, f"the NBG from {device.description}", device.origin)
+
+    def import_nbg(self) -> None:
+        assert self.options.nbg is not None  # noqa: S101 - or this stage is not declared
+        data, source, targets = (
+            files.read(self.options.nbg),
+            self.project.show(self.options.nbg),
+            self.project.targets(),
+        )
+        for name in sorted(self.graph.pins.keys() - targets.keys()):  # a misspelt pin would hold nothing
+            mistake = unknown("target", name, targets)
+            raise InputError(f"graphs/{self.graph.name}: pins: {mistake.message}", mistake.hint)
+        check_import(sha256(data), source, self.graph, self.target)
+        self.write_nbg(data, source, "imported")
 
     def build_run(self) -> None:
         self.write_program("run", self.workshop.programs(self.target).runner(self.graph, self.read("graph.nb")))
@@ -73,50 +84,47 @@ class Stages:
         self.check_binary("run", self.read("graph.nb"))
 
     def qualify(self) -> None:
-        graph, expected = self.graph, self.read("vectors/expected.bin")
-        names = load_json(self.read("vectors/names.json"), "vectors/names.json")
-        logged = Logged(self.workshop.device(self.target), self.path("logs"))
-        staged = {"bin/run": self.checked_binary("run"), "graph.nb": self.read("graph.nb")}
-        limits = self.workshop.limits(graph, len(names))
-        task = Task(staged, ["bin/run", "qualify"], limits, self.read("vectors/inputs.bin"))
-        outcome = logged.execute("qualify", task)
-        if len(outcome.stdout) != len(expected):
-            reason = f"expected {len(expected):,} bytes of results, found {len(outcome.stdout):,}"
-            raise logged.failure("qualify", task, outcome, reason)
-        comparison = compare(graph, expected, outcome.stdout)
-        if first := comparison.first:
-            raise RefusedError(
-                f"{graph.name} on {logged.device.description} disagrees with the oracle: {comparison.describe()}",
-                f"That frame is the vector {names[first.frame]!r}. The graph's tolerance is {graph.tolerance}; "
-                "raise it only if the product can bear that error.",
-            )
-        self.write("vectors/observed.bin", outcome.stdout)
-        record = Qualification(ran_on="simulator", vectors=names, comparison=comparison)
+        observed, record = self.run_vectors(load_json(self.read("vectors/names.json"), "vectors/names.json"))
+        self.write("vectors/observed.bin", observed)
         self.write("qualification.json", canonical(record))
 
     def seal(self) -> str:
         """Returns a summary for the user."""
-        made = parse_json(NbgRecord, self.read("nbg.json"), "nbg.json")
+        shown = self.project.show(self.layout.bundle)
         claims = Claims(
             graph=self.layout.graph,
             target=self.layout.target,
-            origin=made.origin,
+            origin=self.made.origin,
             linked_against="interface",
             qualification=parse_json(Qualification, self.read("qualification.json"), "qualification.json"),
-            nbg=made.nbg,
+            nbg=self.made.nbg,
         )
-        sealed = {name: self.read(name) for name in self.layout.sealed}
+        members = {name: self.read(name) for name in sealed(self.options)}
+        advice = f"npuseal approve {shown} --key NAME.key, then npuseal publish"
+        if not claims.qualification.ran_on:
+            del members["vectors/observed.bin"]
+            advice = "this NBG has never been run, so the bundle cannot be approved or published"
         tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
-        data = seal(claims, sealed | records(claims, {name: sha256(each) for name, each in sealed.items()}, tools))
-        shown = self.project.show(self.layout.bundle)
+        data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
         bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
         files.write(self.layout.bundle, data)
-        facts = {
-            "sha256": bundle.digest,
-            **bundle.manifest.facts(),
-            "next": f"npuseal approve {shown} --key NAME.key, then npuseal publish",
-        }
-        return format_facts(f"Sealed {shown}", facts)
+        facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": advice}
+        return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
+
+    def run_vectors(self, names: tuple[str, ...]) -> tuple[bytes, Qualification]:
+        """What cannot be run is recorded as such. What can be run must pass."""
+        if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names):
+            return b"", Qualification(ran_on=None, reason=reason, vectors=names)
+        logged = vendor.Logged(self.workshop.device(self.target), self.path("logs"))
+        members = {name: self.read(name) for name in ("graph.nb", *VECTORS)} | {"bin/run": self.checked_binary("run")}
+        limits = self.workshop.limits(self.graph, len(names))
+        try:
+            observed, comparison = vendor.qualify(logged, self.graph, members, names, limits)
+        except vendor.UnknownChipError as error:
+            if self.made.origin != "imported":  # the simulator compiled it, so it could have run it
+                raise RefusedError(error.message) from None
+            return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
+        return observed, Qualification(ran_on="simulator", vectors=names, comparison=comparison)
 
     def check_binary(self, name: str, nbg: bytes | None = None) -> None:
         source = self.project.show(self.path(BINARIES[name]))
@@ -144,6 +152,10 @@ class Stages:
     def graph(self) -> Graph:
         return read_built_graph(self.layout.folder)
 
+    @cached_property
+    def made(self) -> NbgRecord:
+        return parse_json(NbgRecord, self.read("nbg.json"), "nbg.json")
+
     def path(self, name: str) -> Path:
         return self.layout.folder / name
 
@@ -152,6 +164,11 @@ class Stages:
 
     def write(self, name: str, data: Bytes) -> None:
         files.write(self.path(name), data)
+
+    def write_nbg(self, data: bytes, source: str, origin: Origin) -> None:
+        nbg = check_nbg(data, source, self.graph, self.target)
+        self.write("graph.nb", data)
+        self.write("nbg.json", canonical(NbgRecord(origin=origin, nbg=NbgFacts.of(nbg, sha256(data)))))
 
     def write_program(self, name: str, program: Program) -> None:
         self.write(f"src/{name}.cc", program.source)

@@ -9,13 +9,20 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.devices.device import COMPILE_ROOT, Device, Task
-from npuseal.errors import RefusedError
+from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Comparison, compare
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
+from npuseal.target import Target
 
 ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
+UNKNOWN_CHIP = b"Warning: not found GPU configuration"
+NEWEST_SIMULATED = 0x00010020  # the NBG version that the simulator writes; it loads older ones too
+
+
+class UnknownChipError(BlockedError):
+    """The simulator took another chip for the one that it was given, so its failure says nothing of the program."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Logged:
         files.write(self.logs / f"{name}.json", json.dumps(record, indent=2).encode())
         files.write(self.logs / f"{name}.log", _printed(task, outcome))
         if outcome.status != 0:
+            if UNKNOWN_CHIP in _printed(task, outcome):
+                raise UnknownChipError("the simulator does not know the target's chip.name")
             raise self.failure(name, task, outcome, outcome.ending)
         return outcome
 
@@ -79,10 +88,25 @@ def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
     return first
 
 
+def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str]) -> str | None:
+    """Why an NBG cannot be qualified on the simulator, as far as that is known without starting it."""
+    if "simulator" not in target.origins:
+        return f"the target {target.name} does not accept the simulator"
+    if version > NEWEST_SIMULATED:
+        return f"the simulator cannot load NBG version {version:#010x}"
+    if not names:
+        return f"the contract has no vectors in graphs/{graph.name}/vectors"
+    if any(tensor.quantisation == "fixed_point" for tensor in graph.tensors):
+        return "the virtual device cannot pass a fixed-point tensor to the simulator"
+    return None
+
+
 def qualify(
     logged: Logged, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
 ) -> tuple[bytes, Comparison]:
     """Run the vectors among `members`, which are named as in a bundle. Returns the results, which have passed."""
+    if not names:
+        raise BlockedError(f"{graph.name} has no vectors to run", f"Add some to graphs/{graph.name}/vectors.")
     expected = members["vectors/expected.bin"]
     staged = {name: members[name] for name in ("bin/run", "graph.nb")}
     task = Task(staged, ["bin/run", "qualify"], limits, bytes(members["vectors/inputs.bin"]))
@@ -92,8 +116,9 @@ def qualify(
         raise logged.failure("qualify", task, outcome, reason)
     comparison = compare(graph, expected, outcome.stdout)
     if first := comparison.first:
+        reference = "its vectors" if graph.is_contract else "the oracle"
         raise RefusedError(
-            f"{graph.name} on {logged.device.description} disagrees with the oracle: {comparison.describe()}",
+            f"{graph.name} on {logged.device.description} disagrees with {reference}: {comparison.describe()}",
             f"That frame is the vector {names[first.frame]!r}. The graph's tolerance is {graph.tolerance}; "
             "raise it only if the product can bear that error.",
         )

@@ -8,6 +8,7 @@ from npuseal.build.options import Options
 from npuseal.devices.device import Device
 from npuseal.devices.simulator import Parts
 from npuseal.devices.virtual import VirtualDevice
+from npuseal.errors import BlockedError
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import patience
 from npuseal.native.programs import ProgramBuilder
@@ -33,6 +34,11 @@ class Workshop:
         return ProgramBuilder(self.parts.cross, self.parts.interface, target)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
+        if VirtualDevice.origin not in target.origins:
+            raise BlockedError(
+                f"the target {target.name} does not accept {VirtualDevice.description}, so it was not started",
+                "Give an NBG made elsewhere, with nbg=FILE." if "imported" in target.origins else "",
+            )
         return VirtualDevice(target, self.parts, self.sandbox, root)
 
     def limits(self, graph: Graph, frames: int = 0) -> Limits:

@@ -27,11 +27,16 @@ class Qualification(Model):
     vectors: tuple[str, ...]
     comparison: Comparison | None = None
 
+    @property
+    def warning(self) -> str:
+        """For the end of a headline, where it cannot be missed."""
+        return "" if self.ran_on else ", but it is NOT QUALIFIED"
+
     def describe(self) -> str:
         if self.comparison is None:
             return f"NOT QUALIFIED: {self.reason}"
         place = "on the simulator, not on hardware" if self.ran_on == "simulator" else "on a device"
-        return f"{place}: {len(self.vectors)} vectors, {self.comparison.describe()}"
+        return f"{place}: {len(self.vectors)} vector{'s' * (len(self.vectors) > 1)}, {self.comparison.describe()}"
 
 
 class Claims(Model):

@@ -89,10 +89,11 @@ def leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
 
 def _provenance(claims: Claims, hashes: Mapping[str, str], made: Mapping[str, str], tools: Tools) -> dict[str, Any]:
     # The graph's hash stands for the command line's parameters: one that changes nothing must not change a digest.
-    sources = {name: {"sha256": hashes[name]} for name in ("graph.json", "constants.bin")}
+    given = ("graph.json", "constants.bin", *(["graph.nb"] if claims.origin == "imported" else []))
+    sources = {name: {"sha256": hashes[name]} for name in given}
     return {
         "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in made.items()],
+        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in made.items() if name not in given],
         "predicateType": "https://slsa.dev/provenance/v1",
         "predicate": {
             "buildDefinition": {

@@ -13,7 +13,8 @@ from npuseal.errors import InputError, RefusedError
 from npuseal.graph.ops import check_stored
 from npuseal.graph.oracle import compare
 from npuseal.nbg import Nbg
-from npuseal.nbg.contract import check_nbg
+from npuseal.nbg.contract import check_import, check_nbg
+from npuseal.schema import sha256
 from npuseal.target import Target
 
 BINARIES = {"compile": "bin/compile", "run": "bin/run"}  # by the name of their policy
@@ -34,6 +35,16 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
     if manifest.origin not in target.origins:
         accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
         raise RefusedError(f"{source}: its NBG's origin is {manifest.origin}, and {accepted}")
+    if manifest.qualification.ran_on == "simulator" and "simulator" not in target.origins:
+        raise RefusedError(
+            f"{source}: it was qualified on the simulator, which the target {target.name} does not accept"
+        )
+    if manifest.origin == "imported":
+        check_import(sha256(bundle.member("graph.nb")), f"{source}: graph.nb", graph, target)
+    elif graph.is_contract:
+        raise RefusedError(
+            f"{source}: its origin is {manifest.origin}, but a bare contract cannot be compiled", ALTERED
+        )
     if set(bundle.members) != (expected := _expected_members(bundle)):
         names = ", ".join(sorted(expected.symmetric_difference(bundle.members)))
         raise RefusedError(f"{source}: these files are missing, or have no place in a bundle: {names}", ALTERED)
@@ -57,7 +68,8 @@ def _expected_members(bundle: Bundle) -> set[str]:
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
     for name, member in BINARIES.items():
-        names |= {member, f"policy/{name}.json"}
+        if name != "compile" or bundle.manifest.origin != "imported":
+            names |= {member, f"policy/{name}.json"}
     return names
 
 

@@ -1,5 +1,7 @@
 """`npuseal nbg`: check one compiled graph and say what is in it."""
 
+import os
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -9,24 +11,56 @@ import click
 
 from npuseal import files
 from npuseal.cli import json_option, print_json
+from npuseal.errors import InputError
 from npuseal.nbg import Nbg, Tensor, examine
+from npuseal.project import GRAPH_FILE, Project
+from npuseal.text import printable
 
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
+@click.option("--to-graph", "name", metavar="NAME", help="Write its inputs and outputs as the contract graphs/NAME.")
 @json_option
-def nbg(file: Path, as_json: bool) -> None:
+def nbg(file: Path, name: str | None, as_json: bool) -> None:
     """Check a compiled graph (NBG) and describe it."""
-    parsed, refusal = examine(files.read(file), str(file))
+    data = files.read(file)
+    parsed, refusal = examine(data, str(file))
+    advice = "" if name is None else _to_graph(Project.here(), name, data, file, parsed)
     if as_json:
         print_json(parsed.describe())
     else:
         for label, text in _rows(parsed):
             # Names come from the file, and must not be able to drive the terminal.
             click.echo(f"{label:<10} {text.encode('unicode_escape').decode()}")
+    if advice:
+        click.echo(printable(advice), err=as_json)
     if refusal:  # not raised, since with --json that would print a second object
         click.echo(f"npuseal: {refusal.verdict}: {refusal}", err=True)
         sys.exit(refusal.exit_status)
+
+
+def _to_graph(project: Project, name: str, data: bytes, file: Path, parsed: Nbg) -> str:
+    """Returns what to do next."""
+    from npuseal.graph.parse import parse_graph
+    from npuseal.graph.render import render
+    from npuseal.nbg.contract import write_contract
+
+    path, text = project.root / "graphs" / name / GRAPH_FILE, write_contract(data, str(file)).encode()
+    if name in project.graphs() or os.path.lexists(path):
+        raise InputError(f"there is already a graph named {name}", "Choose another name; nothing was written.")
+    try:  # this holds the name to its rules, too
+        parse_graph(name, render(lambda _: text, f"graphs/{name}", GRAPH_FILE, {}), lambda _: b"")
+    except InputError as error:
+        raise InputError(f"{file} gives no valid graph named {name!r}: {error.message}", error.hint) from None
+    fitting = [
+        target.name
+        for target in map(project.target, project.targets())
+        if target.chip.customer_id == parsed.product and parsed.version in target.nbg_versions
+    ]
+    files.write(path, text)
+    targets = f"It fits: {', '.join(fitting)}." if fitting else "No target has its product and version; add one."
+    command = shlex.join(["scons", f"graph={name}", f"target={fitting[0] if fitting else 'TARGET'}", f"nbg={file}"])
+    return f"Wrote {project.show(path)}. {targets}\nPut test vectors in graphs/{name}/vectors/*.npz, then: {command}"
 
 
 def _rows(parsed: Nbg) -> Iterator[tuple[str, str]]:

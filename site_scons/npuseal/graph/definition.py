@@ -5,7 +5,18 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, StrictInt
 
-from npuseal.graph.model import MAX_RANK, MAX_TENSOR_BYTES, DType, Scale, Shape, Size, Tensor, TensorName
+from npuseal.graph.model import (
+    MAX_RANK,
+    MAX_TENSOR_BYTES,
+    DType,
+    Position,
+    Quantisation,
+    Scale,
+    Shape,
+    Size,
+    Tensor,
+    TensorName,
+)
 from npuseal.schema import Model, Name, Sha256
 
 MAX_NODES = 10_000
@@ -71,6 +82,26 @@ class InputDefinition(TensorDefinition):
     shape: Sizes
 
 
+class PortDefinition(InputDefinition):
+    """An input or output of a contract. Other compilers have more ways to quantise than npuseal's operations do."""
+
+    quantisation: Annotated[Quantisation, lower_case] | None = None  # affine for integers, unless one is written
+    position: Position | None = None
+
+    def resolve(self, name: str, shape: Shape, axis: int | None = None, offset: int | None = None) -> Tensor:
+        return super().resolve(name, shape, axis, offset).model_copy(update={"position": self.position})
+
+    def _check_quantisation(self, channels: int | None) -> None:
+        if self.dtype.startswith("float") and self.quantisation not in {None, "none"}:
+            raise FieldError("quantisation", f"expected none for {self.dtype}, found {self.quantisation}")
+        if (self.quantisation == "fixed_point") != (self.position is not None):
+            raise FieldError("position", "`position` and `quantisation: fixed_point` go together")
+        if self.quantisation in {None, "affine"}:
+            super()._check_quantisation(channels)
+        elif self.scale or self.zero_point:
+            raise FieldError("scale", f"`quantisation: {self.quantisation}` takes no scale or zero point")
+
+
 class ConstantDefinition(TensorDefinition):
     dtype: Annotated[DType, lower_case] = "uint8"  # the file's own, unless one is written
     file: str | None = None
@@ -86,11 +117,19 @@ class NodeDefinition(Model):
     attributes: dict[str, Any] = Field(default={})
 
 
-class GraphDefinition(Model):
+class Definition(Model):
     format: Annotated[StrictInt, Field(ge=1, le=1)] = 1
+    tolerance: Annotated[StrictInt, Field(ge=0, le=0xFFFF)] = 0
+    pins: dict[Name, Annotated[Sha256, lower_case]] = Field(default={})
+
+
+class ContractDefinition(Definition):
+    inputs: Annotated[dict[TensorName, PortDefinition], Field(min_length=1)]
+    outputs: Annotated[dict[TensorName, PortDefinition], Field(min_length=1)]
+
+
+class GraphDefinition(Definition):
     inputs: Annotated[dict[TensorName, InputDefinition], Field(min_length=1)]
     constants: dict[TensorName, ConstantDefinition] = Field(default={})
     nodes: Annotated[tuple[NodeDefinition, ...], Field(max_length=MAX_NODES)]
     outputs: Annotated[tuple[TensorName, ...], as_list, Field(min_length=1)]
-    tolerance: Annotated[StrictInt, Field(ge=0, le=0xFFFF)] = 0
-    pins: dict[Name, Annotated[Sha256, lower_case]] = Field(default={})

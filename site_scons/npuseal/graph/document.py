@@ -1,6 +1,8 @@
 """Rendered YAML as plain data that remembers where each field was written."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
@@ -8,6 +10,7 @@ from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import YAMLError
 
 from npuseal.errors import InputError
+from npuseal.graph.definition import FieldError
 from npuseal.graph.render import Rendered
 from npuseal.schema import M, explain, field_path
 
@@ -38,6 +41,13 @@ class Document:
         known = next(location[:end] for end in range(len(location), -1, -1) if location[:end] in self._lines)
         parts = (self._rendered.origin(self._lines[known]), field_path(location), message)
         return InputError(": ".join(filter(None, parts)), hint)
+
+    @contextlib.contextmanager
+    def at(self, *location: int | str, subject: str = "") -> Iterator[None]:
+        try:
+            yield
+        except FieldError as error:
+            raise self.error((*location, *error.field.split(".")), subject + error.message, error.hint) from None
 
     def validate(self, model: type[M], value: object, location: Location = ()) -> M:
         try:

@@ -27,6 +27,8 @@ def _as_float32(scale: float) -> float:
 
 
 DType = Literal["uint8", "int8", "int16", "int32", "float16", "float32"]
+Quantisation = Literal["none", "affine", "fixed_point"]
+Position = Annotated[int, Field(strict=True, ge=-128, le=127)]
 Scale = Annotated[float, Field(strict=True), AfterValidator(_as_float32)]
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_TENSOR_BYTES)]
 TensorName = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
@@ -36,8 +38,9 @@ class Tensor(Model):
     name: TensorName
     dtype: DType
     shape: Annotated[tuple[Size, ...], Field(min_length=1, max_length=MAX_RANK)]
-    scales: tuple[Scale, ...] = ()  # none for floats, one for each channel of `axis`, otherwise one
+    scales: tuple[Scale, ...] = ()  # if affine: one, or one for each channel of `axis`
     zero_point: int = 0
+    position: Position | None = None  # if fixed point: real = code / 2**position
     axis: int | None = None
     offset: int | None = None  # of a constant's bytes in the graph's `weights`
 
@@ -57,8 +60,14 @@ class Tensor(Model):
     def is_float(self) -> bool:
         return self.dtype.startswith("float")
 
+    @property
+    def quantisation(self) -> Quantisation:
+        return "fixed_point" if self.position is not None else "affine" if self.scales else "none"
+
     def describe(self) -> str:
         text = f"{self.dtype}{list(self.shape)}"
+        if self.position is not None:
+            return f"{text}, fixed point at position {self.position}"
         if self.axis is not None:
             return f"{text}, one scale for each channel of axis {self.axis}"
         return f"{text}, scale {np.float32(self.scales[0])!s}, zero point {self.zero_point}" if self.scales else text
@@ -77,7 +86,7 @@ class Tensor(Model):
     @property
     def _step(self) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(len(self.shape))]
-        return np.array(self.scales or [1.0]).reshape(shape if self.axis is not None else ())
+        return np.array(self.scales or [2.0 ** -(self.position or 0)]).reshape(shape if self.axis is not None else ())
 
 
 class Node(Model):
@@ -105,7 +114,14 @@ class Graph(Model):
         used = {*self.inputs, *self.outputs, *(name for node in self.nodes for name in node.inputs + node.outputs)}
         if used != set(self.by_name) or len(used) != len(self.tensors) or not (self.inputs and self.outputs):
             raise ValueError("expected inputs, outputs, and one definition of each tensor that is used")
+        if self.nodes and any(not tensor.is_float and tensor.quantisation != "affine" for tensor in self.tensors):
+            raise ValueError("expected a scale for each integer tensor of a graph that has nodes")
         return self
+
+    @property
+    def is_contract(self) -> bool:
+        """It says what goes into an NBG made elsewhere and what comes out, and nothing of what lies between."""
+        return not self.nodes
 
     @cached_property
     def by_name(self) -> dict[str, Tensor]:

@@ -2,13 +2,12 @@
 
 import contextlib
 import graphlib
-from collections.abc import Iterator
 
 import numpy as np
 
 from npuseal.errors import InputError, unknown
 from npuseal.graph.arrays import parse_npy
-from npuseal.graph.definition import ConstantDefinition, FieldError, GraphDefinition, NodeDefinition
+from npuseal.graph.definition import ConstantDefinition, ContractDefinition, FieldError, GraphDefinition, NodeDefinition
 from npuseal.graph.document import Document, Location
 from npuseal.graph.model import WEIGHT_ALIGNMENT, Array, Graph, Node, Tensor
 from npuseal.graph.ops import OPERATIONS
@@ -18,7 +17,32 @@ from npuseal.schema import validate
 
 def parse_graph(name: str, rendered: Rendered, read: Reader) -> Graph:
     """`read` gives the files that the definition names."""
-    return _Parser(Document(rendered), read).graph(name)
+    document = Document(rendered)
+    data = document.data
+    if isinstance(data, dict) and "nodes" not in data and isinstance(data.get("outputs"), dict):
+        return _contract(name, document)
+    return _Parser(document, read).graph(name)
+
+
+def _contract(graph_name: str, document: Document) -> Graph:
+    definition = document.validate(ContractDefinition, document.data)
+    tensors: dict[str, Tensor] = {}
+    for side, ports in (("inputs", definition.inputs), ("outputs", definition.outputs)):
+        for name, port in ports.items():
+            if name in tensors:
+                raise document.error((side, name), "a tensor of this name is already defined", "Rename one of them.")
+            with document.at(side, name):
+                tensors[name] = port.resolve(name, port.shape)
+    fields = {
+        "name": graph_name,
+        "tensors": tuple(tensors.values()),
+        "nodes": (),
+        "inputs": tuple(definition.inputs),
+        "outputs": tuple(definition.outputs),
+        "tolerance": definition.tolerance,
+        "pins": definition.pins,
+    }
+    return validate(Graph, fields, f"graphs/{graph_name}")
 
 
 class _Parser:
@@ -32,10 +56,10 @@ class _Parser:
         definition = self.definition
         self.check_names()
         for name, tensor in definition.inputs.items():
-            with self.at("inputs", name):
+            with self.document.at("inputs", name):
                 self.tensors[name] = tensor.resolve(name, tensor.shape)
         for name, constant in definition.constants.items():
-            with self.at("constants", name):
+            with self.document.at("constants", name):
                 self.add_constant(name, constant)
         nodes = [self.add_node(index, definition.nodes[index]) for index in self.node_order()]
         fields = {
@@ -49,14 +73,6 @@ class _Parser:
             "weights": bytes(self.weights),
         }
         return validate(Graph, fields, f"graphs/{graph_name}")
-
-    @contextlib.contextmanager
-    def at(self, *location: int | str, subject: str = "") -> Iterator[None]:
-        try:
-            yield
-        except FieldError as error:
-            path = (*location, *error.field.split("."))
-            raise self.document.error(path, subject + error.message, error.hint) from None
 
     def check_names(self) -> None:
         """Every tensor is defined once and used."""
@@ -137,7 +153,7 @@ class _Parser:
         subject = f"{node.op} {label!r}: "
         operation = self.document.validate(OPERATIONS[node.op], node.attributes, ("nodes", index, "attributes"))
         inputs = [self.tensors[name] for name in node.inputs]
-        with self.at("nodes", index, subject=subject):
+        with self.document.at("nodes", index, subject=subject):
             if len(inputs) not in operation.arity:
                 raise FieldError("inputs", f"expected {operation.takes}, found {len(inputs)} inputs")
             if len(node.outputs) != 1:
@@ -146,9 +162,9 @@ class _Parser:
                 raise FieldError("inputs", "every input is a constant", "Store the result as a constant.")
             shape = operation.shape(inputs)
         ((name, output),) = node.outputs.items()
-        with self.at("nodes", index, "outputs", name, subject=subject):
+        with self.document.at("nodes", index, "outputs", name, subject=subject):
             self.tensors[name] = output.resolve(name, shape)
-        with self.at("nodes", index, subject=subject):
+        with self.document.at("nodes", index, subject=subject):
             operation.check_types(inputs, self.tensors[name])
         attributes = operation.model_dump(mode="json", by_alias=True)
         return Node(name=label, op=node.op, inputs=node.inputs, outputs=(name,), attributes=attributes)

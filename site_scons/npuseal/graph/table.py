@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from npuseal.graph.model import MAX_RANK, DType, Graph, Tensor
+from npuseal.graph.model import MAX_RANK, DType, Graph, Quantisation, Tensor
 from npuseal.graph.plan import Plan, Role, Step, float_bits, vendor_axis, vendor_order
 
 GRAPH_MAGIC = b"NPUSGRF1"
@@ -15,6 +15,7 @@ TENSOR_FIELDS = (
     *("role", "type", "rank"),
     *(f"size {axis}" for axis in range(MAX_RANK)),
     *("bytes", "scale count", "first scale", "zero point", "channel axis", "weights offset"),
+    *("quantisation", "position"),
 )
 STEP_FIELDS = ("input count", "output count", "first word")
 NONE = 0xFFFFFFFF
@@ -51,6 +52,7 @@ def _table(tensors: list[tuple[Role, Tensor]], steps: list[Step]) -> Table:
                 *(tensor.nbytes, len(tensor.scales), len(words), tensor.zero_point & NONE),
                 NONE if tensor.axis is None else vendor_axis(tensor.axis, rank),
                 NONE if tensor.offset is None else tensor.offset,
+                *(get_args(Quantisation).index(tensor.quantisation), (tensor.position or 0) & NONE),
             )
         )
         words += map(float_bits, tensor.scales)

@@ -20,6 +20,8 @@ OPERATIONS: dict[str, type[Operation]] = {
     if inspect.isclass(member) and issubclass(member, Operation) and hasattr(member, "kernels")
 }
 KERNELS: dict[str, Kernel] = {kernel.name: kernel for each in OPERATIONS.values() for kernel in each.kernels}
+# A guess at a contract's multiplications for each input value: about what ResNet-18 takes.
+UNSEEN_WORK = 12_000
 
 
 def operation_of(node: Node) -> Operation:
@@ -55,5 +57,7 @@ class Patience(NamedTuple):
 def patience(graph: Graph) -> Patience:
     """When to call it a hang: several times what the slowest device, the simulator, was seen to take."""
     work = sum(operation_of(n).cost(graph.select(n.inputs), graph.by_name[n.outputs[0]]) for n in graph.nodes)
+    if graph.is_contract:
+        work = UNSEEN_WORK * sum(tensor.size for tensor in graph.select(graph.inputs))
     frame = 30 + len(graph.nodes) + work // 1_000_000
     return Patience(frame + 90 + 30 * len(graph.nodes), frame)

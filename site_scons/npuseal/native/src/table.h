@@ -9,11 +9,13 @@
 namespace npuseal {
 
 enum Role : uint32_t { kInput, kOutput, kConstant, kTransient };
+enum Quantisation : uint32_t { kUnquantised, kAffine, kFixedPoint };
 constexpr uint32_t kNone = 0xffffffff;
 
 struct TensorRow {
   uint32_t role, type, rank, shape[6], bytes;
   uint32_t scale_count, first_scale, zero_point, channel_axis, weights_offset;
+  uint32_t quantisation, position;
 };
 
 // From first_word on: the step's input tensors, its output tensors, then its constructor's arguments.

@@ -30,7 +30,8 @@ std::shared_ptr<T>& held(Slot& slot) {
 std::shared_ptr<Tensor>& tensor(uint32_t index) { return held<Tensor>(tensor_slots[index]); }
 
 Quantization quantization_of(const TensorRow& row) {
-  if (row.scale_count == 0) return {};
+  if (row.quantisation == kUnquantised) return {};
+  if (row.quantisation == kFixedPoint) return {QuantType::DYNAMIC_FIXED_POINT, static_cast<int8_t>(row.position)};
   Words words(table_words() + row.first_scale);
   if (row.channel_axis == kNone) {
     return {QuantType::ASYMMETRIC, words.take<float>(), static_cast<int32_t>(row.zero_point)};
