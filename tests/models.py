@@ -1,0 +1,106 @@
+"""ONNX models for tests: written node by node or from a graph, and run by ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+
+class Net:
+    def __init__(self, opset=19):
+        self.opset, self.random = opset, np.random.default_rng(0)
+        self.inputs, self.nodes, self.constants = [], [], []
+
+    def input(self, name, shape, dtype="float32"):
+        self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+        return name
+
+    def constant(self, array):
+        self.constants.append(numpy_helper.from_array(np.asarray(array), f"c{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def weights(self, *shape):
+        return self.constant(np.float32(self.random.normal(0, np.prod(shape[1:] or 9) ** -0.5, shape)))
+
+    def node(self, op, *inputs, name=None, **attributes):
+        """An input that is not a name becomes a constant. The node's output has the node's name."""
+        name = name or f"{op.lower()}{len(self.nodes)}"
+        inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
+        self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+        return name
+
+    def qdq(self, x, scale=1 / 32, zero_point=128, dtype=np.uint8, name=None):
+        quantisation = np.float32(scale), dtype(zero_point)
+        return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *quantisation), *quantisation, name=name)
+
+    def model(self, *outputs):
+        graph = helper.make_graph(self.nodes, "net", self.inputs, [], self.constants)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        inferred = {each.name: each for each in onnx.shape_inference.infer_shapes(model).graph.value_info}
+        for name in outputs:
+            is_known = name in inferred and inferred[name].type.tensor_type.HasField("shape")
+            model.graph.output.append(inferred[name] if is_known else helper.make_tensor_value_info(name, 1, [None]))
+        return model
+
+
+def run(model, inputs):
+    """Unfused, so that each node computes what ONNX specifies."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+
+
+def add_operation(net, node, inputs):
+    """A graph's node as ONNX writes it."""
+    attributes = {key: value for key, value in node.attributes.items() if value != []}
+    if node.op == "GRUCell":
+        x, state, weights, recurrent, *biases = (net.node("Unsqueeze", each, [0]) for each in inputs)
+        steps = net.node("GRU", x, weights, recurrent, net.node("Concat", *biases, axis=1), "", state, **attributes)
+        return net.node("Squeeze", steps, [0, 1])
+    if node.op == "Gemm":
+        attributes |= {key: float(attributes[key]) for key in ("alpha", "beta")}
+    moved = {"Clip": ("min", "max"), "Reshape": ("shape",), "Slice": ("starts", "ends", "axes", "steps")}
+    dtype = np.float32 if node.op == "Clip" else np.int64
+    settings = [np.array(attributes.pop(key), dtype) if key in attributes else "" for key in moved.get(node.op, ())]
+    return net.node(node.op, *inputs, *settings, **attributes)
+
+
+def model_of(graph):
+    """An 8-bit graph in QDQ form, from codes to codes; a float graph in float32."""
+    net, reals = Net(), {}
+
+    def convert(op, tensor, value, name=None):
+        if tensor.is_float:
+            return net.node("Identity", value, name=name)
+        scales = np.float32(tensor.scales if tensor.axis is not None else tensor.scales[0])
+        zero_points = np.full(scales.shape, tensor.zero_point, tensor.dtype)
+        return net.node(op, value, scales, zero_points, name=name, axis=tensor.axis or 0)
+
+    for tensor in graph.tensors:
+        dtype = "float32" if tensor.is_float else tensor.dtype
+        if tensor.is_constant:
+            reals[tensor.name] = convert("DequantizeLinear", tensor, graph.constant(tensor).astype(dtype))
+        elif tensor.name in graph.inputs:
+            reals[tensor.name] = convert("DequantizeLinear", tensor, net.input(tensor.name, tensor.shape, dtype))
+    for node in graph.nodes:
+        (output,) = graph.select(node.outputs)
+        if node.op == "GRUCell":
+            node = node.model_copy(update={"attributes": node.attributes | {"hidden_size": output.shape[1]}})  # noqa: PLW2901
+        result = add_operation(net, node, [reals[name] for name in node.inputs])
+        reals[output.name] = convert("DequantizeLinear", output, convert("QuantizeLinear", output, result, output.name))
+    return net.model(*graph.outputs)
+
+
+def small_cnn():
+    """A float classifier as an exporter leaves it, and samples of its input."""
+    net = Net(opset=13)
+    x = net.input("image", ["batch", 3, 12, 12])
+    x = net.node("Conv", x, net.weights(8, 3, 3, 3), net.weights(8), auto_pad="SAME_UPPER", name="stem")
+    x = net.node("MaxPool", net.node("Relu", x), kernel_shape=[2, 2], strides=[2, 2], ceil_mode=0, name="pooled")
+    y = net.node("Conv", x, net.weights(8, 1, 3, 3), group=8, pads=[1] * 4)
+    bounds = (net.node("Constant", value=numpy_helper.from_array(np.array(b, np.float32))) for b in (0, 6))
+    x = net.node("Add", x, net.node("Clip", y, *bounds), name="block")
+    x = net.node("Flatten", net.node("AveragePool", x, kernel_shape=[2, 2], strides=[2, 2]))
+    x = net.node("Gemm", x, net.weights(10, 72), net.weights(10), transB=1, alpha=1.0, name="logits")
+    return net.model(x), np.float32(net.random.uniform(-1, 1, (24, 3, 12, 12)))
