@@ -13,11 +13,13 @@ from hypothesis import strategies as st
 from bundles import DEFAULTS, flipped, resealed, verified
 from graphs import ERF_MASK, graph_from, npy
 from nbg_files import TensorSpec, build_nbg
+from npuseal.build.vendor import Logged, compile_twice
 from npuseal.bundle.seal import open_bundle
 from npuseal.bundle.verify import verify
 from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.examples import all_vectors
+from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Oracle
 from npuseal.nbg.contract import check_nbg, write_contract
 from npuseal.policy import Subject, check
@@ -264,12 +266,20 @@ def test_a_chip_that_the_simulator_does_not_know_is_not_qualified(copy):
     assert unqualified(copy, "the simulator does not know the target's chip.name")
 
 
-def test_fixed_point_is_not_qualified(copy):
-    copy.write(MASK, CONTRACT)
-    copy.write("graphs/mask/vectors/speech.npz", npz(x=np.int16([1, 2]), y=np.int32([3])))
-    inputs, outputs = [TensorSpec((2,), "int16", fixed_point_pos=-2)], [TensorSpec((1,), "int32")]
-    copy.write("erf.nb", build_nbg(version=0x10020, product=0x15, inputs=inputs, outputs=outputs))
-    assert not unqualified(copy, "the virtual device cannot pass a fixed-point tensor")
+def test_a_fixed_point_nbg_runs(project, workshop):
+    """No graph file can say this, so the NBG is compiled from a changed model."""
+    erf, target = graph_from(ERF_MASK.replace("uint8", "int8").replace(", zero_point: 128", "")), DEFAULTS.target("sim")
+    tensors = [t.model_copy(update={"scales": (), "position": p}) for t, p in zip(erf.tensors, (5, 7), strict=True)]
+    program = workshop.programs(target).compile_program(
+        Graph.model_construct(**erf.model_dump() | {"nodes": erf.nodes, "tensors": tensors})
+    )
+    project.write(
+        "erf.nb", compile_twice(Logged(workshop.device(target), project / "logs"), program.binary, workshop.limits(erf))
+    )
+    assert "fixed point at position 7" in project.npuseal("nbg", "erf.nb", "--to-graph", "mask").stdout
+    x = X.view(np.int8)
+    project.write("graphs/mask/vectors/speech.npz", npz(input0=x, output0=Oracle(erf)({"x": x})["y"]))
+    assert "3 vectors, 0 of 1,443 bytes differ" in project.scons(*IMPORT).stdout
 
 
 def test_a_target_may_refuse_imports(copy):

@@ -96,8 +96,6 @@ def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str]) -
         return f"the simulator cannot load NBG version {version:#010x}"
     if not names:
         return f"the contract has no vectors in graphs/{graph.name}/vectors"
-    if any(tensor.quantisation == "fixed_point" for tensor in graph.tensors):
-        return "the virtual device cannot pass a fixed-point tensor to the simulator"
     return None
 
 

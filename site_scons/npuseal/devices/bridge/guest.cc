@@ -88,7 +88,7 @@ struct RemoteGraph final : Graph {
 
   TensorPtr CreateTensor(const TensorSpec& spec, const void* data) override {
     const Quantization& quantization = spec.quantization_;
-    wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, quantization.Type(),
+    wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, quantization.Type(), quantization.Fl(),
               quantization.ChannelDim(), quantization.Scales(), quantization.ZeroPoints(), data != nullptr);
     auto tensor = std::make_shared<RemoteTensor>();
     tensor->id = wire.receive<uint32_t>();

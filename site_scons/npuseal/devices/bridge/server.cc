@@ -50,7 +50,8 @@ class Server {
     spec.datatype_ = wire_.receive<DataType>();
     spec.shape_ = wire_.receive_vector<uint32_t>();
     spec.attr_ = wire_.receive<TensorAttribute>();
-    spec.quantization_.Type() = wire_.receive<QuantType>();
+    const auto type = wire_.receive<QuantType>();
+    spec.quantization_ = Quantization(type, wire_.receive<int8_t>());
     spec.quantization_.ChannelDim() = wire_.receive<int32_t>();
     spec.quantization_.Scales() = wire_.receive_vector<float>();
     spec.quantization_.ZeroPoints() = wire_.receive_vector<int32_t>();
