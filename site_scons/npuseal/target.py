@@ -2,15 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StringConstraints, model_validator
 
 from npuseal.errors import InputError
+from npuseal.profile import Profile
 from npuseal.schema import Bytes, Model, Name, validate
 from npuseal.text import load_toml
 
 Origin = Literal["simulator", "device", "no-kernel-sdk", "imported"]
 Word = Annotated[int, Field(ge=0, le=0xFFFFFFFF, strict=True)]
 Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
+
+WAVE_PRODUCT = 0x1000000E
 
 
 class Chip(Model):
@@ -43,6 +46,14 @@ class Abi(Model):
     )
 
 
+class HostCompiler(Model):
+    """The oldest releases that may compile for this chip without a device."""
+
+    sdk: Version = "6.4.22"
+    ovxlib: Version = "1.2.26"
+    viplite: Version = "2.0.0"
+
+
 class Target(Model):
     format: Literal[1] = 1
     name: Name
@@ -52,6 +63,19 @@ class Target(Model):
     nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
     origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
     abi: Abi = Abi()
+    needs_sdk: bool = False  # its firmware has no TIM-VX, so a bundle must bring one
+    needs_device_evidence: bool = False
+    proven_operations: tuple[str, ...] = ()  # with these alone, a pinned NBG needs no device evidence
+    host_compiler: HostCompiler = HostCompiler()
+    device: Profile = Profile()
+
+    @model_validator(mode="after")
+    def _never_simulates_the_wave(self) -> "Target":
+        """The simulator knows this chip's name, but the Wave's runtime rejects its NBGs."""
+        is_wave = self.chip.customer_id == WAVE_PRODUCT or f"{WAVE_PRODUCT:X}" in self.chip.name.upper()
+        if is_wave and "simulator" in self.origins:
+            raise ValueError("origins: the Wave's chip never accepts the simulator")
+        return self
 
 
 def parse_target(name: str, data: Bytes, source: str) -> Target:

@@ -73,7 +73,7 @@ def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
             raise logged.failure(name, task, outcome, f"expected it to write {expected} alone, found {found}")
         return outcome.files[expected]
 
-    if logged.device.origin == "device":  # one graph at a time, and nothing more after a failure
+    if logged.device.is_exclusive:  # one graph at a time, and nothing more after a failure
         first, second = map(attempt, ("a1", "a2"))
     else:
         with ThreadPoolExecutor(2) as pool:

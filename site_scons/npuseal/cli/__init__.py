@@ -19,6 +19,8 @@ COMMANDS = {
     "graphs": "project",
     "targets": "project",
     "onnx": "onnx",
+    "sdk": "sdk",
+    "device": "device",
     "nbg": "nbg",
     "policy": "policy",
     "verify": "bundle",

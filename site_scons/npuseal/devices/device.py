@@ -1,10 +1,11 @@
 """The small interface that every device has: stage files, run one program, fetch what it wrote."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from npuseal.sandbox import Limits, Outcome
+from npuseal.sandbox import Channel, Limits, Outcome
 from npuseal.schema import Bytes
 from npuseal.target import Origin
 
@@ -21,7 +22,18 @@ class Task:
 
 
 class Device(Protocol):
-    origin: Origin  # of an NBG compiled on it
-    description: str
+    @property
+    def origin(self) -> Origin:
+        """Of an NBG compiled on it. "device" means real hardware, and nothing that stands in for it."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def is_exclusive(self) -> bool:
+        """It takes one program at a time."""
 
     def execute(self, task: Task) -> Outcome: ...
+
+    def start(self, task: Task) -> AbstractContextManager[Channel]:
+        """A program that lives until the block ends, whatever the task's wall-time limit."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from npuseal.devices.device import Task
 from npuseal.devices.simulator import LOADER, Parts
-from npuseal.sandbox import Job, Outcome, Sandbox
+from npuseal.sandbox import Channel, Job, Outcome, Sandbox
 from npuseal.target import Origin, Target
 
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
@@ -28,6 +28,7 @@ def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
 class VirtualDevice:
     origin: Origin = "simulator"
     description = "the vendor's simulator"
+    is_exclusive = False
 
     def __init__(self, target: Target, parts: Parts, sandbox: Sandbox, root: Path | None = None) -> None:
         """`root` is the AArch64 file system that programs load their libraries from."""
@@ -36,6 +37,11 @@ class VirtualDevice:
     def execute(self, task: Task) -> Outcome:
         with self._job(task) as job:
             return self.sandbox.run(job, task.stdin)
+
+    @contextlib.contextmanager
+    def start(self, task: Task) -> Iterator[Channel]:
+        with self._job(task) as job, self.sandbox.start(job) as channel:
+            yield channel
 
     @contextlib.contextmanager
     def _job(self, task: Task) -> Iterator[Job]:

@@ -1,7 +1,7 @@
 """Run a program with no network, no devices, no host files, a read-only root and seven limits."""
 
 from npuseal.sandbox.bubblewrap import Bubblewrap
-from npuseal.sandbox.job import Job, Process, Sandbox
+from npuseal.sandbox.job import Channel, Job, Sandbox
 from npuseal.sandbox.limits import Limits, Outcome
 
-__all__ = ["Bubblewrap", "Job", "Limits", "Outcome", "Process", "Sandbox"]
+__all__ = ["Bubblewrap", "Channel", "Job", "Limits", "Outcome", "Sandbox"]

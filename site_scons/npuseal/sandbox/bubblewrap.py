@@ -1,11 +1,15 @@
 """The default sandbox. It needs user namespaces, and no privileges."""
 
+import contextlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from npuseal.sandbox.job import Job, Sandbox
+from npuseal.sandbox.job import Channel, Job, Sandbox
 from npuseal.sandbox.limits import Outcome
 from npuseal.tools import Tool, require
 
@@ -44,6 +48,20 @@ class Bubblewrap(Sandbox):
             *("--remount-ro", "/"),
             *("/warden", *job.warden_arguments()),
         ]
+
+    @contextlib.contextmanager
+    def start(self, job: Job) -> Iterator[Channel]:
+        streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        # The sandbox dies with the thread that started it, and the caller's thread may end first.
+        with (
+            ThreadPoolExecutor(1) as keeper,
+            keeper.submit(lambda: subprocess.Popen(self.command(job), env={}, **streams)).result() as process,
+        ):
+            assert process.stdin and process.stdout  # noqa: PT018, S101
+            try:
+                yield Channel(process.stdin.fileno(), process.stdout.fileno())
+            finally:
+                process.kill()
 
     def _run(self, job: Job, stdin: bytes) -> Outcome:
         # Files, not pipes: the file size limit then bounds the program's output too.

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
+from typing import NamedTuple
 
 from npuseal.errors import BlockedError
 from npuseal.sandbox.limits import Limits, Outcome
@@ -29,12 +30,11 @@ class Job:
         return ["collect" if self.collect else "pass", *map(str, numbers), *self.command]
 
 
-class Process(Protocol):
-    stdin: IO[bytes] | None
-    stdout: IO[bytes] | None
+class Channel(NamedTuple):
+    """File descriptors for a running program's standard input and output. They may be one socket."""
 
-    def kill(self) -> None: ...
-    def wait(self) -> int: ...
+    requests: int
+    replies: int
 
 
 class Sandbox(ABC):
@@ -43,6 +43,10 @@ class Sandbox(ABC):
 
     @abstractmethod
     def _run(self, job: Job, stdin: bytes) -> Outcome: ...
+
+    @abstractmethod
+    def start(self, job: Job) -> AbstractContextManager[Channel]:
+        """The program lives until the block ends."""
 
     def run(self, job: Job, stdin: bytes = b"") -> Outcome:
         outcome = self._run(job, stdin)

@@ -2,7 +2,7 @@
 
 import signal
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -37,6 +37,7 @@ class Outcome:
     stdout: bytes
     stderr: bytes
     files: dict[str, bytes] = field(default_factory=dict)  # what it left under /tmp, by absolute path
+    record: dict[str, Any] = field(default_factory=dict)  # what a live device showed before and after, as JSON
 
     @property
     def ending(self) -> str:

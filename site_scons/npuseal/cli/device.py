@@ -1,0 +1,8 @@
+"""`npuseal device`."""
+
+import click
+
+
+@click.group()
+def device() -> None:
+    """Look at a live device."""
