@@ -10,6 +10,7 @@ from npuseal.graph.render import render
 from projects import REPOSITORY
 
 ERF_MASK = (REPOSITORY / "graphs/erf_mask/graph.yaml.j2").read_text()
+UNPINNED = ERF_MASK.partition("{% if bins")[0]
 
 
 def npy(array):

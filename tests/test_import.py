@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundles import DEFAULTS, flipped, resealed, verified
-from graphs import ERF_MASK, graph_from, npy
+from graphs import ERF_MASK, UNPINNED, graph_from, npy
 from nbg_files import TensorSpec, build_nbg
 from npuseal.build.vendor import Logged, compile_twice
 from npuseal.bundle.seal import open_bundle
@@ -217,7 +217,7 @@ def test_a_graph_with_nodes_takes_an_import_that_matches_its_pin(copy):
         (f"simm: {digest}", 2, "pins: unknown target 'simm'"),
         (f"sim: {digest}", 0, "9 vectors, 0 of 4,329 bytes differ"),
     ):
-        copy.write(MASK, f"{ERF_MASK}pins: {{{pin}}}\n")
+        copy.write(MASK, f"{UNPINNED}pins: {{{pin}}}\n")
         assert message in copy.scons(*IMPORT, status=status).output
 
 

@@ -101,7 +101,7 @@ def test_text_stays_text_in_cpp():
 class Scripted:
     """Stands in for a device that misbehaves in ways that the simulator cannot be made to."""
 
-    origin, description = "device", "a scripted device"
+    origin, description, is_exclusive = "device", "a scripted device", True
 
     def __init__(self, *results):
         self.results = list(results)

@@ -54,6 +54,11 @@ class Project:
         start = Path.cwd()
         return cls(next((f for f in (start, *start.parents) if (f / "SConstruct").is_file()), start))
 
+    @property
+    def device_records(self) -> Path:
+        """Outside build/, which may be deleted at any time."""
+        return self.root / "dist" / "device-records"
+
     def graphs(self) -> dict[str, Path]:
         return {path.parent.name: path.parent for path in self._find(f"graphs/*/{GRAPH_FILE}")}
 

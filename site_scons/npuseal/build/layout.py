@@ -50,16 +50,17 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     sources = [(str(path.relative_to(folder)), fingerprint([path])) for path in files_under(folder)]
     target = _digest(project.target_file(layout.target))
     policies = _policies(project)
-    cross = (target, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
-    device = (target, *(tool.pin for tool in BUILD_TOOLS), _own_files("devices", "sandbox"), options.limits)
+    sdk = options.sdk and _sdk(options.sdk)
+    cross = (target, sdk, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
+    tools = [tool.pin for tool in BUILD_TOOLS]
+    device = (target, sdk, options.device, tools, _own_files("devices", "sandbox"), options.limits)
     if options.nbg:
-        content = hashlib.sha256(files.read(options.nbg)).hexdigest()
-        get_nbg = [Stage("import_nbg", "import", GRAPH, NBG, (target, content))]
+        get_nbg = [Stage("import_nbg", "import", GRAPH, NBG, (target, _content(options.nbg)))]
     else:
         get_nbg = [
             Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
             Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
-            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, device),
+            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, (device, _content(options.compiler))),
         ]
     return [
         Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
@@ -78,7 +79,7 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
             "seal",
             (*sealed(options), "nbg.json", "qualification.json"),
             (layout.bundle,),
-            (target, policies, *(tool.pin for tool in BUILD_TOOLS)),
+            (target, sdk, policies, tools),
         ),
     ]
 
@@ -102,6 +103,15 @@ def _own_files(*folders: str) -> str:
 @functools.cache
 def _digest(path: Path) -> str:
     return fingerprint([path])
+
+
+def _content(path: Path | None) -> str | None:
+    return hashlib.sha256(files.read(path)).hexdigest() if path else None
+
+
+@functools.cache
+def _sdk(folder: Path) -> str:
+    return fingerprint(path for name in ("include", "lib", "lib64") for path in files_under(folder / name))
 
 
 @functools.cache

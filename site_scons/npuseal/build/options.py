@@ -10,6 +10,9 @@ from npuseal.project import Project
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
     "target": ("NAME[,NAME...]", "which chips to build for (default: sim)"),
+    "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
+    "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
+    "compiler": ("FILE", "the evidence of a host SDK that passed `npuseal sdk compile`"),
     "nbg": ("FILE", "an NBG made elsewhere, to seal in place of compiling one"),
     "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
     "limit.KEY": ("NUMBER", "a sandbox limit"),
@@ -18,6 +21,7 @@ ARGUMENTS = {
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
+VIRTUAL = "virtual"
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -32,6 +36,9 @@ class Options:
     trust: Path | None = None
     prefix: str | None = None
     nbg: Path | None = None
+    sdk: Path | None = None
+    device: str = VIRTUAL
+    compiler: Path | None = None
 
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
@@ -43,12 +50,6 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
             raise unknown("argument", key, ARGUMENTS)
         if given.setdefault(key, value) != value:
             raise InputError(f"{key}= is given twice, as {given[key]!r} and {value!r}", "Separate names with commas.")
-    limits = _prefixed(given, "limit.")
-    for key, value in limits:
-        if key not in LIMITS:
-            raise unknown("limit", key, LIMITS)
-        if not (value.isascii() and value.isdigit() and 0 < int(value[:12]) < 1 << 31):
-            raise InputError(f"limit.{key}: expected a positive whole number, found {value!r}")
 
     def path(key: str) -> Path | None:
         return folder / Path(given[key]).expanduser() if given.get(key) else None
@@ -57,12 +58,19 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         graphs=_names("graph", given.get("graph", ""), project.graphs()),
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
-        limits=limits,
+        limits=_limits(given),
         image=path("image"),
         trust=path("trust"),
         prefix=given.get("prefix"),
         nbg=path("nbg"),
+        sdk=path("sdk"),
+        device=check_device(given.get("device", VIRTUAL)),
+        compiler=path("compiler"),
     )
+    if options.nbg and options.compiler:
+        raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
+    if options.sdk and not options.sdk.is_dir():
+        raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
     if "nbg" in given:
         _check_import(options, project)
     return options
@@ -73,6 +81,22 @@ def describe_options(project: Project) -> str:
     lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
     lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
     return "\n".join(["Usage: scons [publish] graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
+
+
+def check_device(url: str) -> str:
+    if url != VIRTUAL and not url.lower().startswith(("adb://", "ssh://")):
+        raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {url!r}")
+    return url
+
+
+def _limits(given: dict[str, str]) -> Pairs:
+    limits = _prefixed(given, "limit.")
+    for key, value in limits:
+        if key not in LIMITS:
+            raise unknown("limit", key, LIMITS)
+        if not (value.isascii() and value.isdigit() and 0 < int(value[:12]) < 1 << 31):
+            raise InputError(f"limit.{key}: expected a positive whole number, found {value!r}")
+    return limits
 
 
 def _check_import(options: Options, project: Project) -> None:

@@ -1,5 +1,6 @@
 """One graph for one target. Each stage reads earlier stages' files in build/TARGET/GRAPH, and writes its own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,16 +10,17 @@ from npuseal.build import vendor
 from npuseal.build.built import read_built_graph
 from npuseal.build.layout import VECTORS, Layout, sealed
 from npuseal.build.load import load_graph, load_vectors
-from npuseal.build.options import Options
+from npuseal.build.options import VIRTUAL, Options
 from npuseal.build.workshop import Workshop
 from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
 from npuseal.bundle.provenance import Tools, records
 from npuseal.bundle.seal import open_bundle, seal
 from npuseal.bundle.verify import BINARIES, verify
+from npuseal.devices.device import place_of
 from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.graph.model import Graph
-from npuseal.native.programs import Program
+from npuseal.native.programs import Program, ProgramBuilder
 from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.project import Project
 from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
@@ -53,15 +55,17 @@ class Stages:
                 f"{self.graph.name} is a bare contract: it has no nodes to compile",
                 f"Give its NBG: scons graph={self.graph.name} target={self.layout.target} nbg=FILE",
             )
-        self.write_program("compile", self.workshop.programs(self.target).compile_program(self.graph))
+        self.write_program("compile", self.programs.compile_program(self.graph))
 
     def check_compile(self) -> None:
         self.check_binary("compile")
 
     def make_nbg(self) -> None:
-        device = self.workshop.device(self.target)
-        logged = vendor.Logged(device, self.path("logs"))
-        data = vendor.compile_twice(logged, self.checked_binary("compile"), self.workshop.limits(self.graph))
+        if self.options.device != VIRTUAL:
+            vendor.require_runnable(self.target, has_sdk=bool(self.libraries))
+        device = self.workshop.compiler(self.target)
+        logged, limits = vendor.Logged(device, self.path("logs")), self.workshop.limits(self.graph)
+        data = vendor.compile_twice(logged, self.checked_binary("compile"), limits, self.libraries)
         self.write_nbg(data, f"the NBG from {device.description}", device.origin)
 
     def import_nbg(self) -> None:
@@ -78,7 +82,7 @@ class Stages:
         self.write_nbg(data, source, "imported")
 
     def build_run(self) -> None:
-        self.write_program("run", self.workshop.programs(self.target).runner(self.graph, self.read("graph.nb")))
+        self.write_program("run", self.programs.runner(self.graph, self.read("graph.nb")))
 
     def check_run(self) -> None:
         self.check_binary("run", self.read("graph.nb"))
@@ -95,36 +99,45 @@ class Stages:
             graph=self.layout.graph,
             target=self.layout.target,
             origin=self.made.origin,
-            linked_against="interface",
+            linked_against="sdk" if self.libraries else "interface",
             qualification=parse_json(Qualification, self.read("qualification.json"), "qualification.json"),
             nbg=self.made.nbg,
         )
-        members = {name: self.read(name) for name in sealed(self.options)}
-        advice = f"npuseal approve {shown} --key NAME.key, then npuseal publish"
+        members = {**{name: self.read(name) for name in sealed(self.options)}, **self.libraries}
         if not claims.qualification.ran_on:
             del members["vectors/observed.bin"]
-            advice = "this NBG has never been run, so the bundle cannot be approved or published"
         tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
         data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
         bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
         files.write(self.layout.bundle, data)
-        facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": advice}
+        facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": self.advice(claims, shown)}
         return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
+
+    def advice(self, claims: Claims, bundle: str) -> str:
+        if self.target.needs_sdk and not self.libraries:
+            return "build it with sdk=DIR: this bundle cannot be run or approved"
+        if self.target.needs_device_evidence or not claims.qualification.ran_on:
+            url = "URL" if self.options.device == VIRTUAL else self.options.device
+            return f"npuseal run {bundle} qualify --device {url}, then npuseal approve"
+        return f"npuseal approve {bundle} --key NAME.key, then npuseal publish"
 
     def run_vectors(self, names: tuple[str, ...]) -> tuple[bytes, Qualification]:
         """What cannot be run is recorded as such. What can be run must pass."""
-        if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names):
+        is_simulated = self.options.device == VIRTUAL
+        if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names, is_simulated=is_simulated):
             return b"", Qualification(ran_on=None, reason=reason, vectors=names)
+        vendor.require_runnable(self.target, has_sdk=is_simulated or bool(self.libraries))
         logged = vendor.Logged(self.workshop.device(self.target), self.path("logs"))
-        members = {name: self.read(name) for name in ("graph.nb", *VECTORS)} | {"bin/run": self.checked_binary("run")}
+        members = {name: self.read(name) for name in ("graph.nb", *VECTORS)}
+        members |= {"bin/run": self.checked_binary("run"), **self.libraries}
         limits = self.workshop.limits(self.graph, len(names))
         try:
-            observed, comparison = vendor.qualify(logged, self.graph, members, names, limits)
+            outcome, comparison = vendor.qualify(logged, self.graph, members, names, limits)
         except vendor.UnknownChipError as error:
             if self.made.origin != "imported":  # the simulator compiled it, so it could have run it
                 raise RefusedError(error.message) from None
             return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
-        return observed, Qualification(ran_on="simulator", vectors=names, comparison=comparison)
+        return outcome.stdout, Qualification(ran_on=place_of(logged.device), vectors=names, comparison=comparison)
 
     def check_binary(self, name: str, nbg: bytes | None = None) -> None:
         source = self.project.show(self.path(BINARIES[name]))
@@ -142,7 +155,15 @@ class Stages:
 
     @cached_property
     def workshop(self) -> Workshop:
-        return Workshop(self.options)
+        return Workshop(self.options, self.project.device_records)
+
+    @cached_property
+    def programs(self) -> ProgramBuilder:
+        return self.workshop.programs(self.target)
+
+    @property
+    def libraries(self) -> Mapping[str, bytes]:
+        return self.programs.sdk.shipped if self.options.sdk else {}
 
     @cached_property
     def target(self) -> Target:

@@ -25,6 +25,10 @@ class UnknownChipError(BlockedError):
     """The simulator took another chip for the one that it was given, so its failure says nothing of the program."""
 
 
+class WrongResultsError(RefusedError):
+    """The runner ran to its end, and gave other values than it should."""
+
+
 @dataclass(frozen=True)
 class Logged:
     """A device whose every run leaves a log."""
@@ -62,11 +66,13 @@ def lines_that_matter(log: bytes) -> list[str]:
     return list(dict.fromkeys([*list(filter(ALARMING.search, lines))[:2], *lines[-1:]]))
 
 
-def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
+def compile_twice(
+    logged: Logged, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
+) -> bytes:
     """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
 
     def attempt(name: str) -> bytes:
-        task = Task({"bin/compile": program}, ["bin/compile", f"--{name}"], limits, fetch=True)
+        task = Task({"bin/compile": program, **(libraries or {})}, ["bin/compile", f"--{name}"], limits, fetch=True)
         outcome = logged.execute(name, task)
         scratch, expected = f"{COMPILE_ROOT}/{name}-scratch/", f"{COMPILE_ROOT}/{name}/graph.nb"
         if (found := sorted(path for path in outcome.files if not path.startswith(scratch))) != [expected]:
@@ -88,39 +94,63 @@ def compile_twice(logged: Logged, program: Bytes, limits: Limits) -> bytes:
     return first
 
 
-def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str]) -> str | None:
-    """Why an NBG cannot be qualified on the simulator, as far as that is known without starting it."""
-    if "simulator" not in target.origins:
+def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str], *, is_simulated: bool) -> str | None:
+    """Why an NBG cannot be qualified, as far as that is known without starting anything."""
+    if is_simulated and "simulator" not in target.origins:
         return f"the target {target.name} does not accept the simulator"
-    if version > NEWEST_SIMULATED:
+    if is_simulated and version > NEWEST_SIMULATED:
         return f"the simulator cannot load NBG version {version:#010x}"
     if not names:
         return f"the contract has no vectors in graphs/{graph.name}/vectors"
     return None
 
 
+def require_runnable(target: Target, *, has_sdk: bool) -> None:
+    if target.needs_sdk and not has_sdk:
+        raise BlockedError(
+            f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
+            "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.",
+        )
+
+
+def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: bytes = b"") -> Task:
+    """`members` are named as in a bundle."""
+    staged = {name: each for name, each in members.items() if name in {"bin/run", "graph.nb"} or name[:4] == "lib/"}
+    return Task(staged, ["bin/run", mode], limits, stdin)
+
+
+def run_runner(logged: Logged, task: Task, size: int) -> Outcome:
+    mode = task.command[1]
+    outcome = logged.execute(mode, task)
+    if len(outcome.stdout) != size:
+        raise logged.failure(mode, task, outcome, f"expected {size:,} bytes of results, found {len(outcome.stdout):,}")
+    return outcome
+
+
+def require_agreement(
+    device: Device, graph: Graph, expected: Bytes, found: Bytes, names: Sequence[str] = ()
+) -> Comparison:
+    comparison = compare(graph, expected, found)
+    if first := comparison.first:
+        reference = "its vectors" if graph.is_contract else "the oracle"
+        vector = f"That frame is the vector {names[first.frame]!r}. " if names else ""
+        raise WrongResultsError(
+            f"{graph.name} on {device.description} disagrees with {reference}: {comparison.describe()}",
+            f"{vector}The graph's tolerance is {graph.tolerance}; raise it only if the product can bear that error.",
+        )
+    return comparison
+
+
 def qualify(
     logged: Logged, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
-) -> tuple[bytes, Comparison]:
-    """Run the vectors among `members`, which are named as in a bundle. Returns the results, which have passed."""
+) -> tuple[Outcome, Comparison]:
+    """Run the vectors among `members`. The results that it returns have passed."""
     if not names:
         raise BlockedError(f"{graph.name} has no vectors to run", f"Add some to graphs/{graph.name}/vectors.")
     expected = members["vectors/expected.bin"]
-    staged = {name: members[name] for name in ("bin/run", "graph.nb")}
-    task = Task(staged, ["bin/run", "qualify"], limits, bytes(members["vectors/inputs.bin"]))
-    outcome = logged.execute("qualify", task)
-    if len(outcome.stdout) != len(expected):
-        reason = f"expected {len(expected):,} bytes of results, found {len(outcome.stdout):,}"
-        raise logged.failure("qualify", task, outcome, reason)
-    comparison = compare(graph, expected, outcome.stdout)
-    if first := comparison.first:
-        reference = "its vectors" if graph.is_contract else "the oracle"
-        raise RefusedError(
-            f"{graph.name} on {logged.device.description} disagrees with {reference}: {comparison.describe()}",
-            f"That frame is the vector {names[first.frame]!r}. The graph's tolerance is {graph.tolerance}; "
-            "raise it only if the product can bear that error.",
-        )
-    return outcome.stdout, comparison
+    task = runner_task(members, "qualify", limits, bytes(members["vectors/inputs.bin"]))
+    outcome = run_runner(logged, task, len(expected))
+    return outcome, require_agreement(logged.device, graph, expected, outcome.stdout, names)
 
 
 def _printed(task: Task, outcome: Outcome) -> bytes:

@@ -1,10 +1,10 @@
 """Chooses the compilers, the sandbox and the device that a command works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from npuseal.build.options import Options
+from npuseal.build.options import VIRTUAL, Options
 from npuseal.devices.device import Device
 from npuseal.devices.simulator import Parts
 from npuseal.devices.virtual import VirtualDevice
@@ -12,15 +12,23 @@ from npuseal.errors import BlockedError
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import patience
 from npuseal.native.programs import ProgramBuilder
+from npuseal.native.sdk import load_sdk
 from npuseal.native.toolchain import Compiler
 from npuseal.sandbox import Bubblewrap, Limits, Sandbox
-from npuseal.target import Target
+from npuseal.target import Origin, Target
 from npuseal.tools import Tool
+
+WAYS_FORWARD = {
+    "device": "device=adb://SERIAL or device=ssh://HOST, to compile on the device",
+    "no-kernel-sdk": "compiler=EVIDENCE.json, from a qualified SDK: see `npuseal sdk inspect`",
+    "imported": "nbg=FILE, an NBG made elsewhere",
+}
 
 
 @dataclass(frozen=True)
 class Workshop:
-    options: Options
+    options: Options = field(default_factory=Options)
+    records: Path = Path("dist/device-records")  # where a live device's runs are recorded
 
     @cached_property
     def parts(self) -> Parts:
@@ -31,15 +39,31 @@ class Workshop:
         return Bubblewrap(self.parts.warden)
 
     def programs(self, target: Target) -> ProgramBuilder:
-        return ProgramBuilder(self.parts.cross, self.parts.interface, target)
+        sdk = load_sdk(self.options.sdk, target) if self.options.sdk else self.parts.interface
+        return ProgramBuilder(self.parts.cross, sdk, target)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
+        if self.options.device != VIRTUAL:
+            from npuseal.devices.remote import connect
+
+            return connect(self.options.device, target, self.records)
         if VirtualDevice.origin not in target.origins:
-            raise BlockedError(
-                f"the target {target.name} does not accept {VirtualDevice.description}, so it was not started",
-                "Give an NBG made elsewhere, with nbg=FILE." if "imported" in target.origins else "",
-            )
+            raise _no_simulator(target, "Name a real device: adb://SERIAL or ssh://HOST.")
         return VirtualDevice(target, self.parts, self.sandbox, root)
+
+    def compiler(self, target: Target) -> Device:
+        """Where an NBG is made."""
+        if self.options.compiler:
+            from npuseal.sdk.route import qualified_compiler
+
+            _require_origin(target, "no-kernel-sdk")
+            return qualified_compiler(self.options.compiler, target, self.parts, self.sandbox)
+        if self.options.device == VIRTUAL and VirtualDevice.origin not in target.origins:
+            ways = [f"  {way}" for origin, way in WAYS_FORWARD.items() if origin in target.origins]
+            raise _no_simulator(target, "\n".join(["bin/compile passed policy. For an NBG, give one of:", *ways]))
+        device = self.device(target)
+        _require_origin(target, device.origin)
+        return device
 
     def limits(self, graph: Graph, frames: int = 0) -> Limits:
         """For a compile, or for a run of so many frames. They grow with the graph, unless the user sets them."""
@@ -53,3 +77,13 @@ class Workshop:
             "file_mib": 64 + 4 * tensors_mib + (frames * (graph.frame_bytes(graph.outputs) + 64) >> 20),
         }
         return Limits.model_validate(scaled | {key: int(value) for key, value in self.options.limits})
+
+
+def _no_simulator(target: Target, hint: str) -> BlockedError:
+    refusal = f"the target {target.name} does not accept {VirtualDevice.description}, so it was not started"
+    return BlockedError(refusal, hint)
+
+
+def _require_origin(target: Target, origin: Origin) -> None:
+    if origin not in target.origins:
+        raise BlockedError(f"the target {target.name} accepts NBGs from {', '.join(target.origins)}, not from {origin}")

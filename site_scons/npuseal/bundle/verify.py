@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from npuseal import policy
 from npuseal.bundle.archive import ALTERED
+from npuseal.bundle.libraries import TIM_VX, check_library
 from npuseal.bundle.manifest import NbgFacts
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
@@ -54,6 +55,8 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
+        for name in _libraries(bundle):
+            check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
         reports = {name: _check_binary(bundle, target, name, rules) for name, rules in policies.items()}
     except InputError as error:  # the bundle was read; what is inside it is refused
         raise RefusedError(error.message, ALTERED) from None
@@ -62,9 +65,16 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
     return Verified(bundle, target, nbg, reports)
 
 
+def _libraries(bundle: Bundle) -> set[str]:
+    """Those of the SDK."""
+    if bundle.manifest.linked_against == "interface":
+        return set()
+    return {f"lib/{TIM_VX}", *(name for name in bundle.members if name.startswith("lib/"))}
+
+
 def _expected_members(bundle: Bundle) -> set[str]:
     names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin", *RECORDS}
-    names |= {"vectors/inputs.bin", "vectors/expected.bin"}
+    names |= {"vectors/inputs.bin", "vectors/expected.bin", *_libraries(bundle)}
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
     for name, member in BINARIES.items():

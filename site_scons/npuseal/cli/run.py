@@ -1,46 +1,127 @@
 """Run a sealed or published runner."""
 
-from collections.abc import Mapping
+import posixpath
+import sys
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import click
 
-from npuseal.build.options import Options
-from npuseal.build.vendor import Logged, qualify
+from npuseal import files
+from npuseal.build.options import VIRTUAL, Options, check_device
+from npuseal.build.vendor import Logged, require_runnable
 from npuseal.build.workshop import Workshop
-from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli import json_option, print_json
+from npuseal.devices.device import place_of
 from npuseal.errors import InputError
-from npuseal.images import open_image
 from npuseal.project import Project
-from npuseal.publish.audit import current_version
 from npuseal.publish.shelf import DEFAULT_PREFIX, Shelf
-from npuseal.schema import Bytes
+from npuseal.runs import frames as frame_files
+from npuseal.runs.modes import FRAMES, Modes, Runnable
+from npuseal.runs.witness import witness
+from npuseal.text import format_facts
+from npuseal.trust.evidence import Mode, evidence_folder
+
+PATH = click.Path(path_type=Path)
 
 
 @click.command()
 @click.argument("subject", metavar="BUNDLE|GRAPH")
-@click.argument("mode", type=click.Choice(["qualify"]))
-@click.option("--image", type=click.Path(path_type=Path), metavar="DIR", help="Run GRAPH as published in this folder.")
+@click.argument("mode", type=click.Choice(get_args(Mode)))
+@click.option("--device", "url", default=VIRTUAL, metavar="URL", help="virtual (default), adb://SERIAL or ssh://HOST.")
+@click.option("--frames", type=click.IntRange(1, 1 << 30), help="How many: 1,201 for stream, else 10,000.")
+@click.option("--input", "source", metavar="FILE", help="For stream: .npy, .npz or raw frames; - is standard input.")
+@click.option("--output", metavar="FILE", help="For stream: the same kinds; - is standard output.")
+@click.option("--pack", type=PATH, help="For stream: record the inputs and outputs in this new file.")
+@click.option("--replay", type=PATH, help="For stream: answer from this pack, and use no device.")
+@click.option("--image", type=PATH, metavar="DIR", help="Run GRAPH as published in this folder.")
 @click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="The folder in the image.")
 @json_option
-def run(subject: str, mode: str, image: Path | None, prefix: str, as_json: bool) -> None:
-    """Run the sealed runner, and compare its results with the oracle's."""
-    project, workshop = Project.here(), Workshop(Options())
-    members: Mapping[str, Bytes]
-    if image:
-        if not image.is_dir():
-            raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
-        with open_image(image) as tree:
-            published = current_version(project, Shelf.at(tree, prefix), subject)
-        manifest, graph, members = published.manifest, published.graph, published.files
+def run(
+    subject: str,
+    mode: Mode,
+    url: str,
+    frames: int | None,
+    source: str | None,
+    output: str | None,
+    pack: Path | None,
+    replay: Path | None,
+    image: Path | None,
+    prefix: str,
+    as_json: bool,
+) -> None:
+    """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
+    is_live = check_device(url) != VIRTUAL
+    mistakes = {
+        "--input, --output, --pack and --replay are for stream": mode != "stream"
+        and (source or output or pack or replay),
+        "--frames does not go with qualify or --input": frames and (source or mode == "qualify"),
+        "--replay does not go with --device or --pack": replay and (is_live or pack),
+        "--image runs on the virtual device alone": image and is_live,
+        "--json and --output - would share standard output": as_json and output == "-",
+        f"{pack} exists, and a pack is never overwritten": pack and pack.exists(),
+    }
+    for message in filter(mistakes.get, mistakes):
+        raise InputError(message)
+    project = Project.here()
+    runnable = _published(project, image, prefix, subject) if image else _sealed(project, Path(subject))
+    graph, count = runnable.graph, frames or FRAMES.get(mode, 0)
+    inputs = _inputs(runnable, source, count) if mode == "stream" else b""
+    frame_files.encode_outputs(graph, b"", output or "")  # refuse a name that does not fit before anything runs
+    if replay:
+        outputs, recorded = frame_files.replay(files.read(replay), str(replay), runnable.digest, graph, inputs)
+        title, facts = f"Replayed {replay}; nothing ran", {"recorded on": f"the {recorded.ran_on}"}
+        report = {"verdict": "pass", "mode": mode, "replayed": recorded.model_dump()}
     else:
-        bundle = project.verified(Path(subject)).bundle
-        manifest, graph, members = bundle.manifest, bundle.graph, bundle.members
-    device = workshop.device(project.target(manifest.target), image)
-    names = manifest.qualification.vectors
-    logged = Logged(device, project.root / "build" / "logs")
-    _, comparison = qualify(logged, graph, members, names, workshop.limits(graph, len(names)))
+        modes = _modes(project, runnable, url, image)
+        work = modes.qualify if mode == "qualify" else partial(getattr(modes, mode), inputs or count)
+        folder = project.root / "dist" / "images.evidence" if image else evidence_folder(Path(subject))
+        result, evidence, path = witness(modes, mode, work, folder)
+        outputs = result.outcome.stdout
+        verb = "passed" if result.comparison else "ran"
+        title = f"{graph.name} {verb} on {evidence.device}" + ", not on hardware" * (evidence.ran_on != "device")
+        facts = evidence.summary | {"evidence": project.show(path)}
+        report = evidence.model_dump(mode="json") | {"evidence": str(path)}
+        if pack:
+            files.write(
+                pack, frame_files.write_pack(runnable.digest, place_of(modes.logged.device), inputs, outputs), 0o444
+            )
+    if output == "-":
+        sys.stdout.buffer.write(outputs)
+    elif output:
+        files.write(Path(output), frame_files.encode_outputs(graph, outputs, output))
     if as_json:
-        print_json({"verdict": "pass", "mode": mode, "comparison": comparison.model_dump()})
+        print_json(report)
     else:
-        print_facts(f"{graph.name} passed on {device.description}, not on hardware", {mode: comparison.describe()})
+        click.echo(format_facts(title, facts), err=output == "-")
+
+
+def _sealed(project: Project, path: Path) -> Runnable:
+    bundle = project.verified(path).bundle
+    return Runnable(bundle.digest, bundle.manifest, bundle.graph, bundle.members)
+
+
+def _published(project: Project, image: Path, prefix: str, graph: str) -> Runnable:
+    from npuseal.images import open_image
+    from npuseal.publish.audit import current_version
+
+    if not image.is_dir():
+        raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
+    with open_image(image) as tree:
+        found = current_version(project, Shelf.at(tree, prefix), graph)
+    return Runnable(posixpath.basename(found.folder), found.manifest, found.graph, found.files)
+
+
+def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
+    if source is None:
+        return runnable.random_frames(count)
+    data = sys.stdin.buffer.read() if source == "-" else files.read(Path(source))
+    return frame_files.decode_inputs(runnable.graph, data, source)
+
+
+def _modes(project: Project, runnable: Runnable, url: str, image: Path | None) -> Modes:
+    target, workshop = project.target(runnable.manifest.target), Workshop(Options(device=url), project.device_records)
+    if url != VIRTUAL:
+        require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
+    return Modes(runnable, workshop, Logged(workshop.device(target, image), project.root / "build" / "logs"))

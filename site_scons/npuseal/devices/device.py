@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from npuseal.sandbox import Channel, Limits, Outcome
 from npuseal.schema import Bytes
@@ -37,3 +37,8 @@ class Device(Protocol):
 
     def start(self, task: Task) -> AbstractContextManager[Channel]:
         """A program that lives until the block ends, whatever the task's wall-time limit."""
+
+
+def place_of(device: Device) -> Literal["simulator", "device"]:
+    """Where a result from this device may be said to have been obtained."""
+    return "device" if device.origin == "device" else "simulator"

@@ -7,7 +7,7 @@ import numpy as np
 
 from npuseal.errors import InputError, unknown
 from npuseal.graph.arrays import parse_npz
-from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph, Tensor
+from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Arrays, Graph, Tensor
 from npuseal.graph.oracle import Oracle, compare
 from npuseal.graph.vectors import STANDARD, standard_vectors
 
@@ -32,7 +32,7 @@ def all_vectors(graph: Graph, folder: str, files: Iterable[tuple[str, bytes]]) -
     frames = 0
     for name, data in files:
         source = f"{folder}/{name}"
-        arrays = _read_frames(graph, data, source)
+        arrays = read_frames(graph, parse_npz(data, source), source, needs_outputs=graph.is_contract)
         count = len(arrays[graph.inputs[0]])
         frames += count
         if frames > MAX_FRAMES or frames * graph.frame_bytes(graph.inputs + graph.outputs) > MAX_TENSOR_BYTES:
@@ -47,15 +47,15 @@ def all_vectors(graph: Graph, folder: str, files: Iterable[tuple[str, bytes]]) -
     )
 
 
-def _read_frames(graph: Graph, data: bytes, source: str) -> dict[str, Array]:
+def read_frames(graph: Graph, arrays: Arrays, source: str, *, needs_outputs: bool = False) -> dict[str, Array]:
     """Each array with a leading frame axis, equally long."""
-    arrays, ports = parse_npz(data, source), graph.inputs + graph.outputs
+    ports = graph.inputs + graph.outputs
     for name in arrays:
         if name not in ports:
             mistake = unknown("input or output", name, ports)
             raise InputError(f"{source}: {mistake.message}", mistake.hint)
-    if missing := [name for name in (ports if graph.is_contract else graph.inputs) if name not in arrays]:
-        hint = "A contract has no oracle, so its vectors hold every output too." if graph.is_contract else ""
+    if missing := [name for name in (ports if needs_outputs else graph.inputs) if name not in arrays]:
+        hint = "A contract has no oracle, so its vectors hold every output too." if needs_outputs else ""
         raise InputError(f"{source}: expected an array named {missing[0]!r}, found {list(arrays)}", hint)
     frames = {name: _as_frames(graph.by_name[name], array, f"{source}: {name}") for name, array in arrays.items()}
     if len({len(each) for each in frames.values()}) > 1:

@@ -14,6 +14,7 @@ from npuseal.graph.model import Graph
 from npuseal.graph.ops import lower, patience
 from npuseal.graph.plan import Kernel
 from npuseal.native.render import render
+from npuseal.native.sdk import Sdk
 from npuseal.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.project import files_under, fingerprint
 from npuseal.schema import Bytes, sha256
@@ -32,15 +33,6 @@ PROVABILITY = (
 )
 LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug",)
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
-
-
-@dataclass(frozen=True)
-class Sdk:
-    """The TIM-VX that programs are built against."""
-
-    include: Path
-    library: Path
-    headers_digest: str
 
 
 @dataclass(frozen=True)

@@ -76,16 +76,6 @@ def approval_path(bundle: Path) -> Path:
     return Path(f"{bundle}.approval.json")
 
 
-def require_evidence(verified: "Verified") -> None:
-    """What a bundle must have shown, beyond its static checks, to be approved."""
-    qualification = verified.bundle.manifest.qualification
-    if qualification.ran_on is None:
-        raise RefusedError(
-            f"{verified.bundle.source}: expected a qualified bundle, found one that never ran: {qualification.reason}",
-            "Build it again where its runner can be run.",
-        )
-
-
 def sign(approval: Approval, signer: Signer, earlier: Bytes | None = None) -> bytes:
     """An envelope, which keeps the signatures of `earlier` if they are on the very same statement."""
     subjects = {"bundle": approval.bundle, "manifest.json": approval.manifest}

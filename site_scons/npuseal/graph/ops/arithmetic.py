@@ -13,6 +13,7 @@ from npuseal.graph.plan import Kernel
 class Broadcasting(Operation):
     takes = "A, B"
     arity = range(2, 3)
+    is_elementwise = True
 
     def shape(self, inputs: Sequence[Tensor]) -> Shape:
         try:

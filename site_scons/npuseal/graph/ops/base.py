@@ -30,7 +30,7 @@ class Operation(Model):
 
     takes: ClassVar[str] = "X"
     arity: ClassVar[range] = range(1, 2)
-    is_elementwise: ClassVar[bool] = False  # each output element depends on the one input element in its place
+    is_elementwise: ClassVar[bool] = False  # each output element depends on the inputs' elements in its place alone
     kernels: ClassVar[tuple[Kernel, ...]]
 
     def shape(self, inputs: Sequence[Tensor]) -> Shape:

@@ -1,0 +1,21 @@
+"""A folder of evidence: one file for each run, never replaced."""
+
+import os
+from pathlib import Path
+
+from npuseal import files
+from npuseal.schema import parse_json
+from npuseal.text import MAX_TEXT_BYTES
+from npuseal.trust.evidence import Evidence
+
+
+def read_evidence(folder: Path) -> list[Evidence]:
+    """Oldest first. A file that cannot be read is an error: it could be the one that records a failure."""
+    paths = sorted(path for path in folder.glob("*.json") if not path.name.startswith("."))
+    return [parse_json(Evidence, files.read(path, MAX_TEXT_BYTES), str(path)) for path in paths]
+
+
+def write_evidence(folder: Path, evidence: Evidence) -> Path:
+    path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
+    files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
+    return path

@@ -1,0 +1,70 @@
+"""Evidence: what one run of one bundle showed, and where. It lies beside the bundle, and approval reads it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field
+
+from npuseal.errors import RefusedError
+from npuseal.graph.oracle import Comparison
+from npuseal.schema import Model, Sha256
+
+if TYPE_CHECKING:
+    from npuseal.bundle.verify import Verified
+
+Mode = Literal["qualify", "stream", "soak", "bench"]
+
+
+class Evidence(Model):
+    format: Literal[1] = 1
+    bundle: Sha256
+    time: str
+    mode: Mode
+    verdict: Literal["pass", "wrong", "failed"]  # wrong: it gave wrong values; failed: it did not finish
+    ran_on: Literal["simulator", "device"] | None  # None: the device was not reached
+    device: str
+    comparison: Comparison | None = None
+    measurements: dict[str, Any] = Field(default={})
+    summary: dict[str, str] = Field(default={})  # the same, for people
+    record: dict[str, Any] = Field(default={})  # a live device's state, before and after
+
+
+def evidence_folder(bundle: Path) -> Path:
+    return Path(f"{bundle}.evidence")
+
+
+def require_evidence(verified: "Verified", evidence: Sequence[Evidence] = (), pin: str | None = None) -> str:
+    """What a bundle must have shown, beyond its static checks, to be approved. Returns the grounds.
+
+    `pin` is the NBG that the approver's own copy of the graph pins: a pin inside the bundle grants nothing.
+    """
+    bundle, target, manifest = verified.bundle, verified.target, verified.bundle.manifest
+    own = [each for each in evidence if each.bundle == bundle.digest]
+    if wrong := next((each for each in own if each.verdict == "wrong"), None):
+        raise RefusedError(
+            f"{bundle.source}: it gave wrong values in {wrong.mode} on {wrong.device}, at {wrong.time}",
+            "A later pass does not undo that. If the device was at fault, move that file out of the evidence folder.",
+        )
+    if target.needs_sdk and manifest.linked_against != "sdk":
+        found = f"expected a bundle with its own TIM-VX, as {target.name} has none"
+        raise RefusedError(f"{bundle.source}: {found}", "Build it with sdk=DIR.")
+    for each in own:
+        if (each.mode, each.verdict, each.ran_on) == ("qualify", "pass", "device") and each.comparison:
+            return f"on {each.device}, at {each.time}: {each.comparison.describe()}"
+    hint = f"Run `npuseal run {bundle.source} qualify --device URL` on the hardware."
+    if not target.needs_device_evidence:
+        if manifest.qualification.ran_on is None:
+            found = f"expected a qualified bundle, found one that never ran: {manifest.qualification.reason}"
+            raise RefusedError(f"{bundle.source}: {found}", hint)
+        return manifest.qualification.describe()
+    operations = {node.op for node in bundle.graph.nodes} or {"whatever is in its NBG"}
+    if unproven := sorted(operations.difference(target.proven_operations)):
+        reason = f"{', '.join(unproven)} is not proven on {target.name}"
+    elif manifest.origin == "imported" and pin == manifest.nbg.sha256:
+        return f"not run; its NBG is the one that the graph pins for {target.name}"
+    elif manifest.origin == "imported":
+        reason = "the graph does not pin its NBG, and a patched product passes the CRC"
+    else:
+        reason = f"the target {target.name} asks for it"
+    raise RefusedError(f"{bundle.source}: expected evidence from a device, found none: {reason}", hint)
