@@ -1,8 +1,73 @@
 """`npuseal device`."""
 
+import os
+from pathlib import Path
+
 import click
+
+from npuseal import files
+from npuseal.cli import json_option, print_json
+from npuseal.devices.pins import pins_file
+from npuseal.devices.remote import refuse_stand_in
+from npuseal.devices.survey import NODE, survey
+from npuseal.devices.transport import transport_for
+from npuseal.errors import InputError
+from npuseal.profile import Profile, Survey, pinned, preflight
+from npuseal.project import Project
+from npuseal.text import format_facts, printable
 
 
 @click.group()
 def device() -> None:
     """Look at a live device."""
+
+
+@device.command()
+@click.argument("url")
+@click.option("--target", "name", metavar="NAME", help="Write this target's whole file, not only a [device] table.")
+@click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="A new file for the pins.")
+@json_option
+def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
+    """Read a device, changing nothing, and write its pins for review.
+
+    URL is adb://SERIAL or ssh://[USER@]HOST[:PORT].
+    """
+    if out and os.path.lexists(out):
+        raise InputError(f"{out} already exists", "Pins are written to a new file, so that they are reviewed first.")
+    transport, target = transport_for(url), Project.here().target(name) if name else None
+    wanted = target.device if target else Profile(node=NODE)
+    seen = survey(transport, wanted)
+    if target:
+        refuse_stand_in(url, target, seen)
+    profile = pinned(wanted, seen)
+    problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
+    problems += [f"{pin}: the target requires it, and the device shows none" for pin in profile.unpinned]
+    text = pins_file(transport.url, target, profile, seen)
+    if out:
+        files.write(out, text.encode())
+    if as_json:
+        pins = profile.model_dump(mode="json", exclude_defaults=True)
+        print_json({"url": url, "origin": seen.origin, "seen": seen.model_dump(), "pins": pins, "problems": problems})
+        return
+    lines = [format_facts(url, _facts(profile, seen)), *(f"A run would be refused. {text}" for text in problems)]
+    if out:
+        place = f"move it to toolchains/targets/{name}.toml" if name else "put it in your target's file"
+        lines.append(f"Wrote {out}. Review it, then {place}.")
+    else:
+        click.echo(text, nl=False)
+    click.echo(printable("\n".join(lines)), err=not out)
+
+
+def _facts(profile: Profile, seen: Survey) -> dict[str, str]:
+    node = seen.node
+    return {
+        "kind": f"the virtual device, not hardware: {seen.virtual_signs[0]}" if seen.virtual_signs else seen.machine,
+        "serial": seen.serial or "none found",
+        "kernel": seen.kernel,
+        profile.node or NODE: f"{node.mode} {node.major}:{node.minor}" if node else "missing",
+        "held by": ", ".join(seen.holders) or f"no process that user {seen.user} can see",
+        "driver": f"{seen.driver_version or 'version unknown'}, {len(seen.parameters)} parameters",
+        "libraries": f"{seen.library_version or 'version unknown'}, {len(seen.libraries)} hashed",
+        "kernel alerts": "the log cannot be read" if seen.alerts is None else str(len(seen.alerts)),
+        "temperature": ", ".join(f"{zone}: {value:g} °C" for zone, value in seen.temperature.items()) or "no sensor",
+    }

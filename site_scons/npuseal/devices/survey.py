@@ -1,0 +1,80 @@
+"""Look at a live device, changing nothing."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from npuseal.devices.transport import Transport
+from npuseal.errors import BlockedError
+from npuseal.profile import VERSION_MARKER, Node, Profile, Survey
+from npuseal.schema import validate
+
+SCRIPT = Path(__file__).with_suffix(".sh")
+NODE = "/dev/galcore"
+LIBRARY_FOLDERS = ("/usr/lib", "/usr/lib64", "/usr/lib/aarch64-linux-gnu", "/lib", "/lib64", "/vendor/lib64")
+VERSION = re.compile(r"\d+\.\d+\.\d+[\d.]*")
+
+
+def survey(transport: Transport, profile: Profile, paths: Iterable[str] = ()) -> Survey:
+    """`paths` are looked for, besides those that the profile names."""
+    own_folders = filter(None, profile.environment.get("LD_LIBRARY_PATH", "").split(":"))
+    settings = {
+        "node": profile.node or NODE,
+        "module": profile.module,
+        "asked": "\n".join([*profile.absent, *paths]),
+        "pinned": "\n".join(profile.libraries),
+        "folders": "\n".join([*own_folders, *LIBRARY_FOLDERS]),
+    }
+    script = (
+        "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items()).encode() + SCRIPT.read_bytes()
+    )
+    # An old adbd takes no command over 4 KiB, so the script goes as input.
+    output = transport.run(f'script=$(head -c {len(script)}) && eval "$script" 2>/dev/null', script)
+    return parse_survey(output, transport.url, transport.serial)
+
+
+def parse_survey(output: bytes, url: str, transport_serial: str | None = None) -> Survey:
+    rows: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    for line in output.decode(errors="replace").split("\n"):
+        key, name, value, *_ = *line.split("\t", 2), "", ""
+        rows[key].append((name.strip(), value.strip()))
+
+    def names(key: str) -> list[str]:
+        return [name for name, _ in rows[key]]
+
+    def values(key: str) -> list[str]:
+        return [value for _, value in rows[key] if value]
+
+    if missing := names("missing"):
+        raise BlockedError(f"{url} lacks these commands: {', '.join(missing)}", "BusyBox has them all.")
+    announced = [line for line in values("logged") if re.search(r"\w version \d+\.\d+\.\d+[\d.]*$", line)]
+    driver = VERSION.search(" ".join([*values("driver"), *reversed(announced)]))
+    marker = VERSION_MARKER.search(" ".join(values("marker")).encode())
+    free = re.search(r" (\d{1,15}) +\d+% ", " ".join(values("free")))
+    fields = {
+        **{key: found[0] for key in ("machine", "kernel", "user", "boot_id", "tainted") if (found := values(key))},
+        "serial": next(iter(values("serial")), transport_serial),
+        "simulator_files": names("simulator"),
+        "node": _node(*rows["node"][0]) if rows["node"] else None,
+        "holders": names("holder"),
+        "hidden_processes": len(rows["hidden"]),
+        "parameters": dict(rows["parameter"]),
+        "driver_version": driver and driver[0],
+        "library_version": marker and marker[1].decode(),
+        "libraries": dict(rows["library"]),
+        "present": names("present"),
+        "alerts": [line for line in values("logged") if line not in announced] if rows["log"] else None,
+        "free_kib": free and free[1],
+        "temperature": {
+            zone: int(value) / 1000 for zone, value in rows["temperature"] if re.fullmatch(r"-?[0-9]{1,7}", value)
+        },
+    }
+    return validate(Survey, fields, url)
+
+
+def _node(access: str, listing: str) -> Node:
+    numbers = re.search(r" ([0-9]{1,9}), +([0-9]{1,9}) ", listing)
+    major, minor = map(int, numbers.groups()) if numbers else (None, None)
+    return Node(mode=listing[:10], major=major, minor=minor, accessible=bool(access))

@@ -1,0 +1,67 @@
+# Reads a device and changes nothing; it does not even open the node. Each line is KEY, NAME and VALUE, with tabs.
+# survey.py sets $node and $module, and $asked, $pinned and $folders, which have one path a line.
+export LC_ALL=C
+IFS='
+'
+say() { printf '%s\t%s\t%s\n' "$1" "$2" "$3"; }
+text() { [ -r "$1" ] && tr -d '\000' <"$1" | tr '\n' ' '; }
+hashed() { sum=$(sha256sum <"$1") && say library "$1" "${sum%% *}"; }
+
+for tool in cat chmod dd df env find grep head id ls mkdir mkfifo rm sha256sum sleep tr uname; do
+  command -v "$tool" >/dev/null || say missing "$tool"
+done
+say machine '' "$(uname -m)"
+say kernel '' "$(uname -r) $(uname -v)"
+say user '' "$(id -u)"
+say boot_id '' "$(text /proc/sys/kernel/random/boot_id)"
+say tainted '' "$(text /proc/sys/kernel/tainted)"
+say free '' "$(df -Pk /tmp | tr '\n' ' ')"
+for file in /sys/firmware/devicetree/base/serial-number /sys/devices/soc0/serial_number \
+  /sys/kernel/config/usb_gadget/*/strings/0x409/serialnumber /sys/class/android_usb/android0/iSerial; do
+  say serial '' "$(text "$file")"
+done
+for zone in /sys/class/thermal/thermal_zone*; do
+  say temperature "${zone##*/} $(text "$zone/type")" "$(text "$zone/temp")"
+done
+
+if [ -e "$node" ]; then
+  say node "$([ -r "$node" ] && [ -w "$node" ] && echo accessible)" "$(ls -ldLn "$node")"
+  for process in /proc/[0-9]*; do
+    # Kernel threads and processes that have ended have no command line, and hold nothing.
+    [ -r "$process/fd" ] || [ -z "$(text "$process/cmdline")" ] || say hidden "$process"
+    for file in "$process"/fd/*; do
+      [ "$file" -ef "$node" ] && say holder "${process##*/} $(text "$process/comm")" && break
+    done
+  done
+fi
+for file in "/sys/module/$module/parameters"/*; do
+  [ -r "$file" ] && say parameter "${file##*/}" "$(text "$file")"
+done
+say driver '' "$(text /sys/kernel/debug/gc/version)"
+say driver '' "$(text "/sys/module/$module/version")"
+if log=$(dmesg); then
+  say log
+  alarming='oops|panic|BUG:|WARNING:|call trace|out of memory|unable to handle|hung task|blocked for more'
+  npu="($module|npu|gpu).*(hang|hung|fault|error|fail|timeout|recover|reset|exception)"
+  printf '%s\n' "$log" | grep -iE "$alarming|$npu|$module version" | while read -r line; do
+    say logged '' "$line"
+  done
+fi
+
+[ -e /simulator/bin/server ] && say simulator /simulator/bin/server
+for folder in $folders; do
+  for name in GAL OpenVX OpenVXU VSC ArchModelSw NNArchPerf CLC ovxlib tim-vx; do
+    [ -f "$folder/lib$name.so" ] && hashed "$folder/lib$name.so"
+  done
+  [ -f "$folder/libGAL.so" ] && say marker '' "$(tr '\000' '\n' <"$folder/libGAL.so" | grep -F '$VERSION$' | head -n 1)"
+  [ -e "$folder/libEmulator.so" ] && say simulator "$folder/libEmulator.so"
+  grep -qF /simulator/bin/server "$folder/libtim-vx.so" && say simulator "$folder/libtim-vx.so"
+done
+set -f
+for file in $pinned; do
+  [ -f "$file" ] && hashed "$file"
+done
+for file in $asked; do
+  { [ -e "$file" ] || [ -L "$file" ]; } && say present "$file"
+done
+true
