@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.graph.ops import KERNELS
-from npuseal.native.programs import SOURCES, Sdk
+from npuseal.native.programs import SOURCES
 from npuseal.native.render import render
+from npuseal.native.sdk import Sdk
 from npuseal.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
@@ -16,6 +17,7 @@ from npuseal.tools import Tool, built_once, require
 
 BRIDGE = Path(__file__).parent / "bridge"
 LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
+COMPILER = "/compiler"  # where a qualified package's libraries are mounted, if one takes the simulator's place
 SYSTEM = (
     *("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"),
     *("libstdc++.so.6", "libgcc_s.so.1"),
@@ -45,24 +47,36 @@ class Parts:
         return built_once("device-root", [self.cross.identity, self._sources], build)
 
     @functools.cached_property
-    def simulator(self) -> Path:
-        """Everything x86-64: QEMU, the vendor's libraries and the bridge's server. It is mounted at /simulator."""
+    def host(self) -> Path:
+        """The x86-64 side without any library of the vendor's: QEMU and the bridge's server."""
 
         def build(folder: Path) -> None:
-            sdk, qemu = require(Tool.TIM_VX_SDK), require(Tool.QEMU_BUBBLEWRAP)
+            qemu = require(Tool.QEMU_BUBBLEWRAP)
             _copy(map(self.native.runtime_library, (*SYSTEM, Path(LOADER).name)), folder / "lib")
-            _copy([*(sdk / "lib").iterdir(), *(qemu / "lib" / name for name in QEMU_NEEDS)], folder / "lib")
+            _copy((qemu / "lib" / name for name in QEMU_NEEDS), folder / "lib")
             _strip(self.native, folder / "lib" / "libstdc++.so.6")
-            _copy((sdk / "include" / "CL").iterdir(), folder / "include" / "CL")
             _copy([qemu / "bin" / "qemu-execve-aarch64"], folder / "bin")
             flags = [
-                *("-s", f"-Wl,--dynamic-linker={LOADER}", "-Wl,--disable-new-dtags,-rpath,/simulator/lib"),
+                *("-s", f"-Wl,--dynamic-linker={LOADER}"),
+                f"-Wl,--disable-new-dtags,-rpath,{COMPILER}/lib:/simulator/lib",
                 *("-Lvendor/lib", "-ltim-vx", "-Wl,--allow-shlib-undefined", "-pthread"),
             ]
             (folder / "bin" / "server").write_bytes(self._bridge(self.native, "server", flags))
             (folder / "bin" / "server").chmod(0o755)
 
-        return built_once("simulator", [self.native.identity, Tool.QEMU_BUBBLEWRAP.pin, self._sources], build)
+        return built_once("host", self._host_inputs, build)
+
+    @functools.cached_property
+    def simulator(self) -> Path:
+        """The host side with the pinned wheel's libraries. Either is mounted at /simulator."""
+
+        def build(folder: Path) -> None:
+            sdk = require(Tool.TIM_VX_SDK)
+            shutil.copytree(self.host, folder, dirs_exist_ok=True)
+            _copy((sdk / "lib").iterdir(), folder / "lib")
+            _copy((sdk / "include" / "CL").iterdir(), folder / "include" / "CL")
+
+        return built_once("simulator", self._host_inputs, build)
 
     @functools.cached_property
     def warden(self) -> Path:
@@ -79,6 +93,10 @@ class Parts:
     def interface(self) -> Sdk:
         """The vendor's headers, and a library that has the vendor's soname and symbols."""
         return Sdk(require(Tool.TIM_VX_SDK) / "include", self.root / "lib64" / "libtim-vx.so", Tool.TIM_VX_SDK.pin)
+
+    @property
+    def _host_inputs(self) -> list[str]:
+        return [self.native.identity, Tool.QEMU_BUBBLEWRAP.pin, self._sources]
 
     @functools.cached_property
     def _sources(self) -> str:

@@ -6,23 +6,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npuseal.devices.device import Task
-from npuseal.devices.simulator import LOADER, Parts
+from npuseal.devices.simulator import COMPILER, LOADER, Parts
 from npuseal.sandbox import Channel, Job, Outcome, Sandbox
 from npuseal.target import Origin, Target
 
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
 LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
+PROFILE = "chip.config"
 
 
 def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
     """The whole environment: the vendor's libraries read over 200 other variables, and some change the NBG."""
     return {
         "VSIMULATOR_CONFIG": target.chip.name,
-        "VSIMULATOR_CONTIGUOUS_SIZE": str(max(1024, memory_mib // 2) << 20),  # decimal only; unset, it costs 4 GiB
+        "VSIMULATOR_CONTIGUOUS_SIZE": _emulated_memory(memory_mib),
         "VIV_VX_ENABLE_DDR_CIRCULAR_BUFFER": "0",  # without it, many NBGs abort when they are run
         "VIVANTE_SDK_DIR": "/simulator",  # for the shader compiler's header
         "TMPDIR": ".",  # its cache goes in the scratch folder
     }
+
+
+def _emulated_memory(memory_mib: int) -> str:
+    return str(max(1024, memory_mib // 2) << 20)  # decimal only; unset, it costs 4 GiB
 
 
 class VirtualDevice:
@@ -43,6 +48,12 @@ class VirtualDevice:
         with self._job(task) as job, self.sandbox.start(job) as channel:
             yield channel
 
+    def vendor_mounts(self) -> dict[str, Path]:
+        return {"/simulator": self.parts.simulator}
+
+    def settings(self, memory_mib: int) -> dict[str, str]:
+        return simulator_settings(self.target, memory_mib)
+
     @contextlib.contextmanager
     def _job(self, task: Task) -> Iterator[Job]:
         with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
@@ -56,8 +67,31 @@ class VirtualDevice:
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
             yield Job(
                 command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
-                mounts={**system, "/simulator": self.parts.simulator, "/stage": stage},
+                mounts={**system, **self.vendor_mounts(), "/stage": stage},
                 limits=task.limits,
-                environment=simulator_settings(self.target, task.limits.memory_mib),
+                environment=self.settings(task.limits.memory_mib),
                 collect=task.fetch,
             )
+
+
+class NoKernelSdk(VirtualDevice):
+    """The same bridge, with a package's libraries behind it and none of the simulator's."""
+
+    origin: Origin = "no-kernel-sdk"
+    description = "a no-kernel SDK"
+
+    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox, folder: Path) -> None:
+        """`folder` holds lib/ and the chip's profile."""
+        super().__init__(target, parts, sandbox)
+        self.folder = folder
+
+    def vendor_mounts(self) -> dict[str, Path]:
+        return {"/simulator": self.parts.host, COMPILER: self.folder}
+
+    def settings(self, memory_mib: int) -> dict[str, str]:
+        """The chip's name is not among them, so a simulator in disguise compiles for its default and is caught."""
+        return {
+            "VIV_GPU_FILE": f"{COMPILER}/{PROFILE}",
+            "VSIMULATOR_CONTIGUOUS_SIZE": _emulated_memory(memory_mib),
+            "TMPDIR": ".",
+        }

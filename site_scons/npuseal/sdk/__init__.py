@@ -1,1 +1,1 @@
-"""Qualify a vendor's package as a compiler, without running any of it."""
+"""Qualify a vendor's package as a compiler. Only `route` ever runs any of it."""

@@ -1,0 +1,98 @@
+"""A contract: what a person has reviewed of one package, pinned so that no other can take its place."""
+
+import datetime as dt
+import json
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from npuseal.schema import Bytes, Model, Sha256, validate
+from npuseal.text import load_toml
+
+INTO = "//"  # between an archive's path and a member's name; no sound name holds it
+Count = Annotated[int, Field(ge=0, strict=True)]
+
+
+def inside(archive: str, name: str) -> str:
+    return f"{archive}{INTO}{name}" if archive else name
+
+
+def enclosing(path: str) -> Iterator[str]:
+    """The archives around a file, from the innermost, without the package itself."""
+    while path := path.rpartition(INTO)[0]:
+        yield path
+
+
+class Pin(Model):
+    size: Count
+    sha256: Sha256
+
+    def describe(self) -> str:
+        return f"{self.size:,} bytes with SHA-256 {self.sha256}"
+
+
+class Source(Model):
+    """As the user gave it: none of this can be checked."""
+
+    location: str = ""
+    date: dt.date | None = None
+    http: dict[str, str] = Field(default={})
+
+
+class Interface(Model):
+    """How the compiler behaves, in the words of whoever read its documents."""
+
+    input: str = ""
+    output: str = ""
+    errors: str = ""
+    partial_output: str = ""
+
+
+class CodeRange(Model):
+    file: str
+    offset: Count
+    length: Annotated[int, Field(ge=1, strict=True)]
+    sha256: Sha256
+    calls: tuple[Count, ...] = ()  # offsets of x86-64 relative calls into it
+
+
+class Contract(Model):
+    format: Literal[1] = 1
+    compiler: str = ""  # the library at the head of the graph path
+    licence: str = ""
+    unread: tuple[str, ...] = ()  # files in a format that cannot be read, which the reviewer lets pass
+    package: Pin
+    source: Source = Source()
+    interface: Interface = Interface()
+    files: dict[str, Pin] = Field(default={})
+    code: tuple[CodeRange, ...] = ()
+
+
+def parse_contract(data: Bytes, source: str) -> Contract:
+    return validate(Contract, load_toml(data, source), source)
+
+
+def format_contract(contract: Contract) -> str:
+    """As TOML, for review."""
+
+    def text(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+    def table(title: str, fields: dict[str, object]) -> list[str]:
+        return ["", title, *(f"{key} = {text(value)}" for key, value in fields.items() if value is not None)]
+
+    fields = contract.model_dump(mode="json")
+    http = fields["source"].pop("http")
+    lines = [
+        "# These pins say only what the package held. Check them against the vendor's, read the licence,",
+        "# and fill in [source] and [interface].",
+        *(f"{key} = {text(fields[key])}" for key in ("format", "compiler", "licence", "unread")),
+        *table("[package]", fields["package"]),
+        *table("[source]", fields["source"]),
+        *table("[source.http]", {text(name): value for name, value in http.items()}),
+        *table("[interface]", fields["interface"]),
+        *(line for path, pin in fields["files"].items() for line in table(f"[files.{text(path)}]", pin)),
+        *(line for lock in fields["code"] for line in table("[[code]]", lock)),
+    ]
+    return "\n".join([*lines, ""])
