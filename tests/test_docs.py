@@ -2,10 +2,11 @@
 
 import re
 import runpy
+import sys
 
 import pytest
 
-from graphs import graph_from
+from graphs import UNPINNED, graph_from
 from npuseal.project import Project
 from projects import REPOSITORY, Folder
 
@@ -25,7 +26,7 @@ def test_the_readmes_commands_work_and_print_what_it_shows(tmp_path):
 
 
 def test_the_example_graph_is_erf_mask():
-    assert graph_from(blocks("docs/graphs.md", "yaml")[0]) == graph_from()
+    assert graph_from(blocks("docs/graphs.md", "yaml")[0]) == graph_from(UNPINNED)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,3 +44,8 @@ def test_the_generated_pages_are_current():
 def test_the_example_policy_is_valid(project):
     project.write("policy/compile.toml", blocks("docs/policy.md", "toml")[0])
     assert [waiver.rule for waiver in Project(project.root).policy("compile").waivers] == ["symbol-versions"]
+
+
+def test_the_python_example_prints_what_it_shows(built):
+    (code,) = blocks("docs/applications.md", "python")
+    assert built.run(sys.executable, "-c", code).stdout == code.rpartition("# ")[2]

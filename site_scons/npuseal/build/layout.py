@@ -7,6 +7,7 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.build.options import Options
+from npuseal.members import binaries_of, header_of
 from npuseal.project import PACKAGE, Project, files_under, fingerprint
 from npuseal.tools import BUILD_TOOLS, Tool
 
@@ -31,9 +32,10 @@ class Layout:
         return self.root / "dist" / f"{self.graph}-{self.target}.tar"
 
 
-def sealed(options: Options) -> tuple[str, ...]:
+def sealed(graph: str, options: Options) -> tuple[str, ...]:
     compiler = () if options.nbg else COMPILER
-    return ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *compiler, "bin/run", "policy/run.json")
+    programs = ("bin/run", "policy/run.json", binaries_of(graph)["library"], header_of(graph), "policy/library.json")
+    return ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *compiler, *programs)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     sources = [(str(path.relative_to(folder)), fingerprint([path])) for path in files_under(folder)]
     target = _digest(project.target_file(layout.target))
     policies = _policies(project)
+    library, header = binaries_of(layout.graph)["library"], header_of(layout.graph)
     sdk = options.sdk and _sdk(options.sdk)
     cross = (target, sdk, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
     tools = [tool.pin for tool in BUILD_TOOLS]
@@ -67,6 +70,8 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
         *get_nbg,
         Stage("build_run", "c++", ("graph.json", "graph.nb"), ("bin/run", "src/run.cc"), cross),
         Stage("check_run", "policy", (*GRAPH, "graph.nb", "bin/run"), ("policy/run.json",), (target, policies)),
+        Stage("build_library", "c++", (*GRAPH, "graph.nb"), (library, header, "src/library.cc"), cross),
+        Stage("check_library", "policy", (*GRAPH, "graph.nb", library), ("policy/library.json",), (target, policies)),
         Stage(
             "qualify",
             "qualify",
@@ -77,7 +82,7 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
         Stage(
             "seal",
             "seal",
-            (*sealed(options), "nbg.json", "qualification.json"),
+            (*sealed(layout.graph, options), "nbg.json", "qualification.json"),
             (layout.bundle,),
             (target, sdk, policies, tools),
         ),
@@ -116,4 +121,4 @@ def _sdk(folder: Path) -> str:
 
 @functools.cache
 def _policies(project: Project) -> str:
-    return fingerprint(path for name in ("compile", "run") for path in project.policy_files(name))
+    return fingerprint(path for name in binaries_of("") for path in project.policy_files(name))

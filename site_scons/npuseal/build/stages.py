@@ -15,12 +15,13 @@ from npuseal.build.workshop import Workshop
 from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
 from npuseal.bundle.provenance import Tools, records
 from npuseal.bundle.seal import open_bundle, seal
-from npuseal.bundle.verify import BINARIES, verify
+from npuseal.bundle.verify import verify
 from npuseal.devices.device import place_of
 from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.graph.model import Graph
-from npuseal.native.programs import Program, ProgramBuilder
+from npuseal.members import binaries_of, header_of
+from npuseal.native.programs import Program, ProgramBuilder, library_header
 from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.project import Project
 from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
@@ -87,6 +88,13 @@ class Stages:
     def check_run(self) -> None:
         self.check_binary("run", self.read("graph.nb"))
 
+    def build_library(self) -> None:
+        self.write_program("library", self.programs.library(self.graph, self.read("graph.nb")))
+        self.write(header_of(self.graph.name), library_header(self.graph))
+
+    def check_library(self) -> None:
+        self.check_binary("library", self.read("graph.nb"))
+
     def qualify(self) -> None:
         observed, record = self.run_vectors(load_json(self.read("vectors/names.json"), "vectors/names.json"))
         self.write("vectors/observed.bin", observed)
@@ -103,7 +111,7 @@ class Stages:
             qualification=parse_json(Qualification, self.read("qualification.json"), "qualification.json"),
             nbg=self.made.nbg,
         )
-        members = {**{name: self.read(name) for name in sealed(self.options)}, **self.libraries}
+        members = {**{name: self.read(name) for name in sealed(self.layout.graph, self.options)}, **self.libraries}
         if not claims.qualification.ran_on:
             del members["vectors/observed.bin"]
         tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
@@ -140,17 +148,17 @@ class Stages:
         return outcome.stdout, Qualification(ran_on=place_of(logged.device), vectors=names, comparison=comparison)
 
     def check_binary(self, name: str, nbg: bytes | None = None) -> None:
-        source = self.project.show(self.path(BINARIES[name]))
-        subject = policy.Subject(parse_elf(self.read(BINARIES[name]), source), self.target, self.graph, nbg)
+        source = self.project.show(self.path(self.binaries[name]))
+        subject = policy.Subject(parse_elf(self.read(self.binaries[name]), source), self.target, self.graph, nbg)
         report = policy.check(self.project.policy(name), subject)
         report.require_pass(source)
         self.write(f"policy/{name}.json", canonical(report))
 
     def checked_binary(self, name: str) -> bytes:
         """Only the very bytes that policy passed are ever run."""
-        binary, report = self.read(BINARIES[name]), f"policy/{name}.json"
+        binary, report = self.read(self.binaries[name]), f"policy/{name}.json"
         if parse_json(policy.Report, self.read(report), report).binary_sha256 != sha256(binary):
-            raise RefusedError(f"{self.path(BINARIES[name])} changed after policy checked it", "Run `scons -c`.")
+            raise RefusedError(f"{self.path(self.binaries[name])} changed after policy checked it", "Run `scons -c`.")
         return binary
 
     @cached_property
@@ -160,6 +168,10 @@ class Stages:
     @cached_property
     def programs(self) -> ProgramBuilder:
         return self.workshop.programs(self.target)
+
+    @property
+    def binaries(self) -> dict[str, str]:
+        return binaries_of(self.layout.graph)
 
     @property
     def libraries(self) -> Mapping[str, bytes]:
@@ -193,4 +205,4 @@ class Stages:
 
     def write_program(self, name: str, program: Program) -> None:
         self.write(f"src/{name}.cc", program.source)
-        files.write(self.path(BINARIES[name]), program.binary, 0o755)
+        files.write(self.path(self.binaries[name]), program.binary, 0o755)

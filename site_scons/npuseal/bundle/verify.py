@@ -13,12 +13,11 @@ from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.ops import check_stored
 from npuseal.graph.oracle import compare
+from npuseal.members import binaries_of, header_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.schema import sha256
 from npuseal.target import Target
-
-BINARIES = {"compile": "bin/compile", "run": "bin/run"}  # by the name of their policy
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,9 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
     if set(bundle.members) != (expected := _expected_members(bundle)):
         names = ", ".join(sorted(expected.symmetric_difference(bundle.members)))
         raise RefusedError(f"{source}: these files are missing, or have no place in a bundle: {names}", ALTERED)
-    policies = {name: policy_named(name) for name, member in BINARIES.items() if member in expected}
+    policies = {
+        name: policy_named(name) for name, member in binaries_of(bundle.manifest.graph).items() if member in expected
+    }
     try:
         check_stored(graph)
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
@@ -66,7 +67,6 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
 
 
 def _libraries(bundle: Bundle) -> set[str]:
-    """Those of the SDK."""
     if bundle.manifest.linked_against == "interface":
         return set()
     return {f"lib/{TIM_VX}", *(name for name in bundle.members if name.startswith("lib/"))}
@@ -74,18 +74,19 @@ def _libraries(bundle: Bundle) -> set[str]:
 
 def _expected_members(bundle: Bundle) -> set[str]:
     names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin", *RECORDS}
-    names |= {"vectors/inputs.bin", "vectors/expected.bin", *_libraries(bundle)}
+    names |= {"vectors/inputs.bin", "vectors/expected.bin", header_of(bundle.manifest.graph), *_libraries(bundle)}
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
-    for name, member in BINARIES.items():
+    for name, member in binaries_of(bundle.manifest.graph).items():
         if name != "compile" or bundle.manifest.origin != "imported":
             names |= {member, f"policy/{name}.json"}
     return names
 
 
 def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Policy) -> policy.Report:
-    source = f"{bundle.source}: {BINARIES[name]}"
-    elf = parse_elf(bundle.member(BINARIES[name]), source)
+    member = binaries_of(bundle.manifest.graph)[name]
+    source = f"{bundle.source}: {member}"
+    elf = parse_elf(bundle.member(member), source)
     report = policy.check(rules, policy.Subject(elf, target, bundle.graph, bundle.member("graph.nb")))
     report.require_pass(source)
     sealed = bundle.record(policy.Report, f"policy/{name}.json")

@@ -10,6 +10,7 @@ from npuseal.build.built import read_built_graph
 from npuseal.cli import json_option, print_json
 from npuseal.elf import parse_elf
 from npuseal.errors import InputError
+from npuseal.members import binaries_of
 from npuseal.policy import Report, Subject, check
 from npuseal.policy.sarif import to_sarif
 from npuseal.project import Project
@@ -21,7 +22,9 @@ COLOURS = {"pass": "green", "fail": "red", "undecided": "red", "waived": "yellow
 
 @click.command()
 @click.argument("binary", type=FILE)
-@click.option("--policy", "policy_name", metavar="NAME|FILE", help="compile, run, hardening, no-npu, or your own.")
+@click.option(
+    "--policy", "policy_name", metavar="NAME|FILE", help="compile, run, library, hardening, no-npu, or your own."
+)
 @click.option("--graph", "graph_name", metavar="NAME", help="The graph that it must be for.")
 @click.option("--param", "parameters", metavar="KEY=VALUE", multiple=True, help="A parameter of that graph.")
 @click.option("--target", "target_name", metavar="NAME", help="The target that it must run on.")
@@ -42,14 +45,14 @@ def policy(
 ) -> None:
     """Decide from a binary's machine code what it can do. It is never run.
 
-    For a program in build/TARGET/GRAPH/bin, whatever you leave out is taken from that build.
+    For a program in build/TARGET/GRAPH, whatever you leave out is taken from that build.
     For any other, the default policy is hardening.
     """
     if (as_json and as_sarif) or (parameters and not graph_name):
         raise click.UsageError("--json and --sarif exclude each other, and --param needs --graph")
     project, elf = Project.here(), parse_elf(files.read(binary), str(binary))
     build = binary.absolute().parent.parent
-    is_built = binary.absolute().parent.name == "bin" and (build / "graph.json").is_file()
+    is_built = binary.absolute().parent.name in {"bin", "lib"} and (build / "graph.json").is_file()
     graph = None
     if graph_name:
         from npuseal.build.load import load_graph
@@ -57,7 +60,9 @@ def policy(
         graph = load_graph(project, graph_name, tuple((p.partition("=")[0], p.partition("=")[2]) for p in parameters))
     if is_built:
         graph = graph or read_built_graph(build)
-        policy_name = policy_name or (binary.name if binary.name in project.policies() else None)
+        policy_name = policy_name or {Path(file).name: name for name, file in binaries_of(build.name).items()}.get(
+            binary.name
+        )
         target_name = target_name or (build.parent.name if build.parent.name in project.targets() else None)
         nbg = nbg or (build / "graph.nb" if (build / "graph.nb").is_file() else None)
     rules = project.policy(policy_name or "hardening")

@@ -127,6 +127,11 @@ class Graph(Model):
     def by_name(self) -> dict[str, Tensor]:
         return {tensor.name: tensor for tensor in self.tensors}
 
+    @property
+    def lacks_weights(self) -> bool:
+        """As in an image, which holds them only inside the NBG."""
+        return not self.weights and any(tensor.is_constant for tensor in self.tensors)
+
     def select(self, names: Sequence[str]) -> list[Tensor]:
         return [self.by_name[name] for name in names]
 

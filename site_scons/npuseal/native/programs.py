@@ -3,16 +3,18 @@
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.errors import RefusedError
 from npuseal.graph import table as tables
+from npuseal.graph.lookup import lookup_table
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import lower, patience
 from npuseal.graph.plan import Kernel
+from npuseal.members import library_name
 from npuseal.native.render import render
 from npuseal.native.sdk import Sdk
 from npuseal.native.toolchain import COMMON_FLAGS, Compiler
@@ -32,6 +34,7 @@ PROVABILITY = (
     *("-fvisibility-inlines-hidden", "-fno-sized-deallocation", "-mno-outline-atomics"),
 )
 LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug",)
+EXPORTS = {"open": "npuseal_open", "run": "npuseal_run", "counters": "npuseal_get_counters", "close": "npuseal_close"}
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
 
 
@@ -65,7 +68,25 @@ class ProgramBuilder:
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
         return self.link(_runner_source(graph, nbg), b"", ["run", "process", "npu", "sha256", "vx"], ["-pie"])
 
-    def link(self, source: bytes, weights: Bytes, parts: Sequence[str | Kernel], flags: Sequence[str]) -> Program:
+    def library(self, graph: Graph, nbg: Bytes) -> Program:
+        """Its functions have the graph's name, so that one application can use several graphs."""
+        table, prefix = lookup_table(graph), library_name(graph.name)
+        flags = [
+            *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
+            *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
+        ]
+        exports = {"exports": f"{{ global: {''.join(f'{prefix}_{name}; ' for name in EXPORTS)}local: *; }};".encode()}
+        parts = ["library", "npu", "sha256", "vx"]
+        return self.link(_runner_source(graph, nbg, len(table)), table, parts, flags, exports)
+
+    def link(
+        self,
+        source: bytes,
+        weights: Bytes,
+        parts: Sequence[str | Kernel],
+        flags: Sequence[str],
+        more: Mapping[str, bytes] | None = None,
+    ) -> Program:
         with ThreadPoolExecutor(2) as pool:
             checked = pool.submit(self.check_vtables)
             objects = list(pool.map(self.fixed_object, parts))
@@ -74,6 +95,7 @@ class ProgramBuilder:
             "graph.cc": source,
             "constants.bin": weights,
             "libtim-vx.so": self.sdk.library,
+            **(more or {}),
         }
         # Whether the SDK's own needs are met is decided against the image, when publishing.
         libraries = ["libtim-vx.so", "-Wl,--allow-shlib-undefined"]
@@ -129,13 +151,24 @@ def _own_headers() -> str:
     return fingerprint(path for path in files_under(SOURCES) if path.suffix == ".h")
 
 
-def _runner_source(graph: Graph, nbg: Bytes) -> bytes:
+def library_header(graph: Graph) -> bytes:
+    return render(
+        TEMPLATES / "library.h.j2",
+        name=graph.name,
+        prefix=library_name(graph.name),
+        types=(SOURCES / "npuseal_types.h").read_text(),
+        ports={"input": graph.select(graph.inputs), "output": graph.select(graph.outputs)},
+        has_table=bool(lookup_table(graph)),
+    )
+
+
+def _runner_source(graph: Graph, nbg: Bytes, table_size: int = 0) -> bytes:
     return _generate(
         "run.cc.j2",
         graph,
         tables.runner_table(graph),
         watchdog=patience(graph).frame_seconds,
-        weights_size=0,
+        weights_size=table_size,
         pin_magic=tables.PIN_MAGIC,
         nbg_size=len(nbg),
         nbg_sha256=bytes.fromhex(sha256(nbg)),

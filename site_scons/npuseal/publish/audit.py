@@ -11,14 +11,13 @@ from npuseal.elf import parse_elf
 from npuseal.errors import NpusealError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry
+from npuseal.members import binaries_of
 from npuseal.nbg.contract import check_nbg
 from npuseal.project import Project
 from npuseal.publish.linking import link_problems
 from npuseal.publish.shelf import APPROVAL, RECORD, Record, Shelf, shipped_modes
 from npuseal.schema import Model, parse_json, sha256
 from npuseal.trust import Approval, Trust, check_approval
-
-POLICIES = {"bin/run": "run"}
 
 
 class Problem(Model):
@@ -43,12 +42,16 @@ class Published:
         """Without its weights, which ship only inside the NBG."""
         return parse_json(Graph, self.files["graph.json"], f"{self.folder}/graph.json")
 
+    @property
+    def binaries(self) -> dict[str, str]:
+        return {rules: name for rules, name in binaries_of(self.manifest.graph).items() if name in self.files}
+
     def require_static_checks(self, project: Project) -> None:
         target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
         check_nbg(nbg, "graph.nb", graph, target)
-        for name in POLICIES.keys() & self.files.keys():
+        for rules, name in self.binaries.items():
             subject = policy.Subject(parse_elf(self.files[name], name), target, graph, nbg)
-            policy.check(project.policy(POLICIES[name]), subject).require_pass(name)
+            policy.check(project.policy(rules), subject).require_pass(name)
 
 
 def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
@@ -123,7 +126,7 @@ class Auditor:
             problems += _caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it"))
             problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
         if is_current and not problems:
-            for name in POLICIES.keys() & published.files.keys():
+            for name in published.binaries.values():
                 missing = link_problems(self.shelf.tree, f"{folder}/{name}", [f"{folder}/lib"])
                 problems += [Problem(kind="unloadable", path=f"{graph}/{name}", detail=each) for each in missing]
         return problems

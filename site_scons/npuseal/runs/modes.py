@@ -35,9 +35,7 @@ class Runnable:
 
     @property
     def has_oracle(self) -> bool:
-        """A contract has no nodes, and an image holds no weights outside the NBG."""
-        lacks_weights = not self.graph.weights and any(tensor.is_constant for tensor in self.graph.tensors)
-        return not (self.graph.is_contract or lacks_weights)
+        return not (self.graph.is_contract or self.graph.lacks_weights)
 
     @cached_property
     def mask(self) -> bytes:

@@ -50,6 +50,14 @@ TensorSpec spec_of(const TensorRow& row) {
           quantization_of(row)};
 }
 
+// What the last owner's destructor does. The real one calls through a helper that policy cannot follow.
+__attribute__((always_inline)) inline void release_slot(Slot& slot) {
+  auto* block = reinterpret_cast<std::_Sp_counted_base<>* const volatile*>(&slot)[1];
+  if (block->_M_get_use_count() != 1) return;
+  block->_M_dispose();
+  block->_M_destroy();
+}
+
 PROVABLE void new_context() { new (&context_slot) std::shared_ptr<Context>(Context::Create()); }
 
 PROVABLE void new_graph() {
@@ -107,5 +115,11 @@ PROVABLE bool set_input(uint32_t index, const void* data) {
 PROVABLE bool run() { return held<Graph>(graph_slot)->Run(); }
 
 PROVABLE bool get_output(uint32_t index, void* data) { return tensor(index)->CopyDataFromTensor(data); }
+
+// The small objects that stand for the tensors and the NBG stay behind; see construct().
+PROVABLE void release() {
+  release_slot(graph_slot);
+  release_slot(context_slot);
+}
 
 }  // namespace npuseal::vx

@@ -16,6 +16,7 @@ bool prepare();  // only once: after a failure, TIM-VX answers a second call wit
 bool set_input(uint32_t tensor, const void* data);
 bool run();
 bool get_output(uint32_t tensor, void* data);
+void release();  // the graph, with all that the driver holds for it, and the context
 
 }  // namespace npuseal::vx
 #pragma GCC visibility pop

@@ -20,6 +20,7 @@ FACTORIES = {
     "Context::CreateGraph": "Graph",
     "Graph::CreateTensor": "Tensor",
 }
+CALLBACK = "callback"
 RESULT_REGISTER = 8
 MAX_STRING = 4096
 
@@ -94,7 +95,7 @@ class Code:
                 calls.append(Call(name, instruction, registers, is_live))
         return calls, unexplained
 
-    def _name(self, target: Value | None, registers: Registers) -> str | None:
+    def _name(self, target: Value | None, registers: Registers) -> str | None:  # noqa: PLR0911
         """Of what an indirect branch calls; empty for the loader's own machinery."""
         tags = self.elf.tags
         match target:
@@ -104,11 +105,37 @@ class Code:
                 return ""  # the static constructors, which are entry points anyway
             case Load(Address(choices, False)) if choices == {tags.get("PLTGOT", 0) + 16}:
                 return ""  # the resolver of lazy imports
+            case Load(Address(choices, False)) if len(choices) == 1 and self._holds_callback(min(choices)):
+                return CALLBACK
             case Load(Sum(Load(receiver), offset)) if registers.get(0) == receiver:
                 return self._method(receiver, offset)
             case Load(Load(receiver)) if registers.get(0) == receiver:
                 return self._method(receiver, 0)
         return None
+
+    def _holds_callback(self, variable: int) -> bool:
+        """It starts as null, and is only ever given a field of the structure that an outside caller passed."""
+        if not any(
+            s.holds(variable, 8) and variable >= s.address + s.file_size for s in self.elf.segments_of("PT_LOAD")
+        ):
+            return False
+        stores = []
+        for each, registers in self._stores():
+            if _touches(values.accessed(each, registers), values.width_of(each), variable, 8):
+                is_whole = each.mnemonic == "str" and values.accessed(each, registers) == Address(frozenset({variable}))
+                value = values.read(registers, each.operands[0])
+                stores.append(is_whole and isinstance(value, Load) and _is_field(value.address))
+        return bool(stores) and all(stores) and variable not in self.flow.listing.relocations
+
+    def _stores(self) -> Iterator[tuple[Instruction, Registers]]:
+        """Every instruction that may write something other than zero to memory."""
+        for address, registers in sorted(self.flow.before.items()):
+            each = self.flow.listing.instructions[address]
+            is_load = each.mnemonic in {"ldr", "ldur", "ldp", "ldrb", "ldrh", "ldar"}
+            stored = [operand for operand in each.operands if not operand.startswith("[")]
+            is_clearing = each.mnemonic in values.PLAIN_STORES and set(stored) <= {"xzr", "wzr"}
+            if not is_load and not is_clearing:
+                yield each, registers
 
     def _method(self, receiver: Value, offset: int) -> str | None:
         match receiver:
@@ -134,20 +161,19 @@ class Code:
 
     def _other_writes(self) -> Iterator[Finding]:
         def touches_slot(address: Value | None, width: int) -> bool:
-            places = address.choices if isinstance(address, Address) else ()
-            return any(slot - width < place < slot + 16 for place in places for slot in self._slots)
+            return any(_touches(address, width, slot, 16) for slot in self._slots)
 
-        for address, registers in sorted(self.flow.before.items()):
-            each = self.flow.listing.instructions[address]
-            is_load = each.mnemonic in {"ldr", "ldur", "ldp", "ldrb", "ldrh", "ldar"}
-            stored = [operand for operand in each.operands if not operand.startswith("[")]
-            is_clearing = each.mnemonic in values.PLAIN_STORES and set(stored) <= {"xzr", "wzr"}
-            if (
-                not is_load
-                and not is_clearing
-                and touches_slot(values.accessed(each, registers), values.width_of(each))
-            ):
+        for each, registers in self._stores():
+            if touches_slot(values.accessed(each, registers), values.width_of(each)):
                 yield self.finding("this store changes a TIM-VX object's slot", each)
         for call in self.calls:
             if call.name not in FACTORIES and touches_slot(call.registers.get(0), 1):
                 yield self.finding(f"{call.name} is given a TIM-VX object's slot", call.instruction)
+
+
+def _touches(address: Value | None, width: int, start: int, size: int) -> bool:
+    return isinstance(address, Address) and any(start - width < place < start + size for place in address.choices)
+
+
+def _is_field(address: Value) -> bool:
+    return (address.base if isinstance(address, Sum) else address) == This()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import capstone
 import numpy as np
 
+from npuseal.policy.code.calls import CALLBACK
 from npuseal.policy.code.listing import disassemble, evidence
 from npuseal.policy.report import Finding, UndecidedError
 from npuseal.policy.rule import Rule, Subject
@@ -60,7 +61,8 @@ class IndirectBranches(Rule):
     id = "indirect-branches"
     proves = (
         "Every indirect branch is a call to a named import, a known method of a TIM-VX object in a static slot, "
-        "a destructor, or the loader's start-up machinery. Any other is undecided."
+        "a destructor, or the loader's start-up machinery; or one of at most `callbacks` calls through a variable "
+        "that only an outside caller fills. Any other is undecided."
     )
     cannot_see = (
         "Memory corruption: it assumes that indexes stay in bounds, that stores through unknown pointers miss the "
@@ -68,9 +70,13 @@ class IndirectBranches(Rule):
     )
     fix = "Keep TIM-VX objects in static slots, call them as native/src/vx.cc does, and compile with -O2."
 
+    callbacks: int = 0
+
     def check(self, subject: Subject) -> Iterator[Finding]:
         subject.require_complete_calls()
-        yield from ()
+        if len(calls := subject.code.calls_to(CALLBACK)) > self.callbacks:
+            message = f"expected at most {self.callbacks} calls of a callback, found {len(calls)}"
+            yield from (subject.code.finding(message, call.instruction) for call in calls)
 
 
 class CallSites(Rule):

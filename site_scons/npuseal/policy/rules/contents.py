@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from npuseal.graph import table as layout
+from npuseal.graph.lookup import lookup_table
 from npuseal.graph.ops import lower
 from npuseal.graph.plan import Plan
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
@@ -129,6 +130,21 @@ def _first_difference(one: memoryview, other: memoryview) -> int | None:
         if (differing := left != right).any():
             return start + int(differing.argmax())
     return None
+
+
+class CpuTable(Rule):
+    id = "cpu-table"
+    proves = "The library's one table is read-only, is read by the code, and holds the oracle's answer to every code."
+    cannot_see = "A table whose graph has weights, once it is published: an image holds those only inside the NBG."
+    fix = REBUILD
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        graph, (address, found) = subject.require_graph(), subject.tables.weights
+        _require_read(subject, range(address - 16, address + 1), "CPU table")
+        if graph.lacks_weights:
+            raise NotApplicableError("the graph's weights were not given")
+        if found != lookup_table(graph):
+            yield Finding(message="the table is not the oracle's for this graph", address=address)
 
 
 class NbgPin(Rule):

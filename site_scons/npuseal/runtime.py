@@ -1,0 +1,175 @@
+"""Call a sealed bundle like a function on NumPy arrays.
+
+with runtime.open("dist/erf_mask-sim.tar", mode="hybrid") as erf:
+y = erf(x)
+"""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+import numpy as np
+
+from npuseal.build import vendor
+from npuseal.build.options import VIRTUAL, Options, check_device
+from npuseal.build.workshop import Workshop
+from npuseal.bundle.verify import Verified
+from npuseal.devices.device import place_of
+from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError, unknown
+from npuseal.graph.model import Array
+from npuseal.graph.ops import patience
+from npuseal.graph.oracle import Oracle
+from npuseal.project import Project
+from npuseal.sandbox import Channel
+
+Mode = Literal["strict", "hybrid", "cpu"]
+LIFETIME_SECONDS = 1 << 30  # the limit on each frame ends a hang; one on the whole run would end a long stream
+
+
+@dataclass(frozen=True)
+class Counters:
+    npu_frames: int = 0
+    cpu_frames: int = 0
+    npu_starts: int = 0  # 0 or 1
+    failure: str | None = None  # why the NPU is no longer used
+    ran_on: Literal["simulator", "device"] | None = None  # what "NPU" means here, once it has answered
+
+
+class Session:
+    """One bundle, and at most one runner in its whole life. Threads take turns."""
+
+    def __init__(self, verified: Verified, mode: Mode, workshop: Workshop, timeout: float | None = None) -> None:
+        if mode not in get_args(Mode):
+            raise unknown("mode", mode, get_args(Mode))
+        self.graph, self.mode, self.counters = verified.bundle.graph, mode, Counters()
+        if self.graph.is_contract and mode != "strict":
+            raise InputError(f"{verified.bundle.source}: a bare contract has no CPU path", 'Use mode="strict".')
+        self._oracle, self._timeout = Oracle(self.graph), timeout or patience(self.graph).frame_seconds
+        self._runner, self._turn = contextlib.ExitStack(), threading.Lock()
+        self._channel: Channel | None = None
+        self._is_closed = False
+        if mode != "cpu":
+            with self._latching():
+                self._start(verified, workshop)
+
+    def __call__(self, *ordered: Array, **named: Array) -> Array | tuple[Array, ...]:
+        """One frame of codes, in the graph's order or by name. Several outputs come as a tuple."""
+        inputs = dict(zip(self.graph.inputs, ordered, strict=False))
+        if len(inputs | named) != len(ordered) + len(named):
+            raise InputError(f"{self.graph.name}: expected each of {list(self.graph.inputs)} once")
+        outputs = tuple(self.run(inputs | named).values())
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        graph = self.graph
+        self._check(inputs)
+        with self._turn:
+            if self._is_closed:
+                raise InputError(f"{graph.name}: this session is closed")
+            if self._channel:
+                with self._latching():
+                    request = b"".join(inputs[name].tobytes() for name in graph.inputs)
+                    reply = _exchange(self._channel, request, graph.frame_bytes(graph.outputs), self._timeout)
+                    self.counters = replace(self.counters, npu_frames=self.counters.npu_frames + 1)
+                    return {name: frames[0].copy() for name, frames in graph.unpack(graph.outputs, reply).items()}
+            if self.mode == "strict":
+                raise RefusedError(f"{graph.name}: the NPU is not tried again: {self.counters.failure}")
+            self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + 1)
+            return self._oracle(inputs)
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closed, self._channel = True, None
+            self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, inputs: dict[str, Array]) -> None:
+        if set(inputs) != set(self.graph.inputs):
+            raise InputError(f"{self.graph.name}: expected the inputs {list(self.graph.inputs)}, found {list(inputs)}")
+        for tensor in self.graph.select(self.graph.inputs):
+            array = inputs[tensor.name]
+            if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype or array.shape != tensor.shape:
+                found = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
+                hint = f"No type is changed silently; graph.by_name[{tensor.name!r}].quantise turns reals into codes."
+                raise InputError(f"{self.graph.name}: {tensor.name}: expected {tensor.describe()}; found {found}", hint)
+
+    def _start(self, verified: Verified, workshop: Workshop) -> None:
+        """The runner must answer one sealed vector rightly before it is given a frame of the caller's."""
+        bundle, graph = verified.bundle, self.graph
+        if workshop.options.device != VIRTUAL:
+            vendor.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
+        if not bundle.manifest.qualification.vectors:
+            raise BlockedError(f"{graph.name} has no vectors to try its runner on")
+        device = workshop.device(verified.target)
+        limits = workshop.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
+        self.counters = replace(self.counters, npu_starts=1)
+        self._channel = self._runner.enter_context(device.start(vendor.runner_task(bundle.members, "stream", limits)))
+        request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
+        expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]
+        reply = _exchange(self._channel, request, len(expected), 2 * patience(graph).frame_seconds)
+        vendor.require_agreement(device, graph, expected, reply)
+        self.counters = replace(self.counters, ran_on=place_of(device))
+
+    @contextlib.contextmanager
+    def _latching(self) -> Iterator[None]:
+        """After anything goes wrong, Ctrl-C too, the stream may be out of step, so the runner is never used again."""
+        try:
+            yield
+        except BaseException as error:
+            reason = error.message if isinstance(error, NpusealError) else repr(error)
+            self._channel, self.counters = None, replace(self.counters, failure=reason)
+            with contextlib.suppress(NpusealError, OSError):  # a live device has recorded it
+                self._runner.close()
+            if self.mode == "strict" or not isinstance(error, Exception):
+                raise
+
+
+def open(  # noqa: A001 - as in gzip.open
+    bundle: str | os.PathLike[str],
+    mode: Mode = "cpu",
+    device: str = VIRTUAL,
+    *,
+    timeout: float | None = None,
+    project: Project | None = None,
+) -> Session:
+    """Verify a bundle under the project's target and policies. `timeout` is for one frame, in seconds."""
+    project = project or Project.here()
+    workshop = Workshop(Options(device=check_device(device)), project.device_records)
+    return Session(project.verified(Path(bundle)), mode, workshop, timeout)
+
+
+def _exchange(channel: Channel, request: bytes, size: int, seconds: float) -> bytes:
+    deadline, unsent, reply = time.monotonic() + seconds, memoryview(request), bytearray()
+
+    def wait(descriptor: int, event: int) -> None:
+        poller = select.poll()
+        poller.register(descriptor, event)
+        if not poller.poll(max(0, deadline - time.monotonic()) * 1000):
+            raise RefusedError(f"the runner gave {len(reply):,} of {size:,} bytes in {seconds:g} s")
+
+    try:
+        os.set_blocking(channel.requests, False)
+        while unsent:
+            wait(channel.requests, select.POLLOUT)
+            unsent = unsent[os.write(channel.requests, unsent) :]
+        while len(reply) < size:
+            wait(channel.replies, select.POLLIN)
+            if not (chunk := os.read(channel.replies, size + 1 - len(reply))):
+                raise RefusedError(f"the runner ended after {len(reply):,} of {size:,} bytes")
+            reply += chunk
+    except OSError as error:
+        raise RefusedError(f"the runner is gone: {error.strerror}") from None
+    if len(reply) > size:
+        raise RefusedError(f"the runner gave more than {size:,} bytes")
+    return bytes(reply)
