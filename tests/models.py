@@ -35,7 +35,8 @@ class Net:
 
     def model(self, *outputs):
         graph = helper.make_graph(self.nodes, "net", self.inputs, [], self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9)
+        opsets = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid(*o) for o in opsets.items()], ir_version=9)
         inferred = {each.name: each for each in onnx.shape_inference.infer_shapes(model).graph.value_info}
         for name in outputs:
             is_known = name in inferred and inferred[name].type.tensor_type.HasField("shape")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from models import Net, model_of, run, small_cnn
-from npuseal.devices.device import Task
+from npuseal import runtime
 from npuseal.errors import InputError, NpusealError, RefusedError
 from npuseal.graph.oracle import Oracle
 from npuseal.onnx.calibrate import calibrate
@@ -50,7 +50,7 @@ def conv(net, x, dtype=np.uint8, **attributes):
     return net.node("Conv", x, weights, **attributes)
 
 
-def test_a_float_cnn_becomes_a_sealed_bundle_that_agrees_with_onnx_runtime(project, workshop):
+def test_a_float_cnn_becomes_a_sealed_bundle_that_agrees_with_onnx_runtime(project):
     model, samples = small_cnn()
     onnx.save(small_cnn()[0], project / "cnn.onnx", save_as_external_data=True, size_threshold=200)
     np.savez(project / "data.npz", image=samples[:20])
@@ -60,16 +60,13 @@ def test_a_float_cnn_becomes_a_sealed_bundle_that_agrees_with_onnx_runtime(proje
     assert "'image' is float32 in the model, and uint8 codes in the graph" in said
     project.scons("graph=cnn")
 
-    bundle = Project(project.root).verified(project.bundle("cnn")).bundle
-    graph, unseen = bundle.graph, samples[20:, None]
-    staged = {name: bundle.members[name] for name in ("bin/run", "graph.nb")}
-    frames = graph.by_name["image"].quantise(unseen).tobytes()
-    task = Task(staged, ["bin/run", "qualify"], workshop.limits(graph, len(unseen)), frames)
-    found = graph.unpack(["logits"], workshop.device(Project(project.root).target("sim")).execute(task).stdout)
+    with runtime.open(project.bundle("cnn"), "strict", project=Project(project.root)) as cnn:
+        graph, unseen = cnn.graph, samples[20:, None]
+        found = np.stack([cnn(frame) for frame in graph.by_name["image"].quantise(unseen)])
     for reference, allowed in ((onnx.load(project / "qdq.onnx"), 2), (model, 6)):
         expected = graph.by_name["logits"].quantise(np.array([run(reference, {"image": x})[0] for x in unseen]))
         assert np.ptp(expected) > 100
-        assert np.abs(found["logits"] - expected.astype(int)).max() <= allowed
+        assert np.abs(found - expected.astype(int)).max() <= allowed
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.startswith("GRUCell")])

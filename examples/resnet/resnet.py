@@ -13,11 +13,8 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image, ImageOps
 
-from npuseal.build.options import Options
-from npuseal.build.workshop import Workshop
-from npuseal.devices.device import Task
+from npuseal import runtime
 from npuseal.graph.model import Array, Graph
-from npuseal.graph.oracle import Oracle
 from npuseal.project import Project
 
 SIDE = 64  # the model was trained at 224, which is twelve times the work for the simulator
@@ -93,18 +90,10 @@ def onnx_runtime(model: Path, images: Array) -> Array:
 
 def simulate(project: Project, images: Array) -> tuple[Graph, Array, Array]:
     """Returns the graph, and the output codes of the sealed runner and of the oracle."""
-    bundle = project.verified(project.root / "dist/resnet18-sim.tar").bundle
-    graph, workshop = bundle.graph, Workshop(Options())
-    frames = graph.by_name["image"].quantise(images).tobytes()
-    staged = {name: bundle.members[name] for name in ("bin/run", "graph.nb")}
-    task = Task(staged, ["bin/run", "qualify"], workshop.limits(graph, len(images)), frames)
-    outcome = workshop.device(project.target("sim")).execute(task)
-    if outcome.status:
-        sys.exit(outcome.stderr.decode(errors="replace"))
-    found, expected = (
-        graph.unpack(["logits"], data)["logits"] for data in (outcome.stdout, Oracle(graph).stream(frames))
-    )
-    return graph, found, expected
+    path = project.root / "dist/resnet18-sim.tar"
+    with runtime.open(path, "strict", project=project) as npu, runtime.open(path, "cpu", project=project) as oracle:
+        frames = npu.graph.by_name["image"].quantise(images[:, None])
+        return npu.graph, np.stack([npu(frame) for frame in frames]), np.stack([oracle(frame) for frame in frames])
 
 
 def report(title: str, found: Array, reference: Array) -> None:

@@ -1,12 +1,13 @@
-"""`npuseal onnx`: graphs from ONNX models. The `onnx` extra is imported only when a command runs."""
+"""`npuseal onnx`: graphs from ONNX models, and back. The `onnx` extra is imported only when a command runs."""
 
+import dataclasses
 from collections import Counter
 from pathlib import Path
 
 import click
 
 from npuseal import files
-from npuseal.cli import print_facts
+from npuseal.cli import json_option, print_facts, print_json
 from npuseal.errors import InputError
 from npuseal.project import Project
 from npuseal.text import printable
@@ -16,7 +17,7 @@ FILE = click.Path(path_type=Path)
 
 @click.group()
 def onnx() -> None:
-    """Make graphs from ONNX models."""
+    """Make graphs from ONNX models, and say which of their nodes can run on the NPU."""
 
 
 def _names(_context: click.Context, _option: click.Parameter, text: str) -> list[str]:
@@ -77,3 +78,32 @@ def import_model(
     facts |= {f"output {each.name}": each.describe() for each in graph.select(graph.outputs)}
     facts["nodes"] = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in graph.nodes).most_common())
     print_facts(f"Wrote {project.show(folder)}", facts | {"next": f"scons graph={name}"})
+
+
+@onnx.command("audit")
+@click.argument("model", type=FILE)
+@click.option("--target", required=True, metavar="NAME", help="The chip to place it on.")
+@click.option(
+    "--bundle",
+    "bundles",
+    type=FILE,
+    multiple=True,
+    metavar="FILE",
+    help="A bundle to match; repeat it for more. Default: the project's dist/*-TARGET.tar.",
+)
+@click.option("--trust", type=FILE, metavar="FILE", help="The trust file; policy/trust.json by default.")
+@json_option
+def audit_model(model: Path, target: str, bundles: tuple[Path, ...], trust: Path | None, as_json: bool) -> None:
+    """Say of every node whether an approved bundle holds it, one could, or it stays on the CPU."""
+    from npuseal.onnx.audit import audit
+    from npuseal.onnx.offers import load_offers
+    from npuseal.onnx.placement import Placement
+    from npuseal.onnx.source import Source
+
+    project = Project.here()
+    chip = project.target(target)
+    report = audit(Placement(Source.read(model), load_offers(project, target, bundles or None, trust)), chip)
+    if as_json:
+        print_json(dataclasses.asdict(report))
+    else:
+        click.echo(printable(report.describe()))

@@ -1,4 +1,7 @@
-"""From ONNX to graphs: `source` reads a model, `groups` judges each node, `part` joins them, `folder` writes them."""
+"""From ONNX to graphs: `source` reads a model, `groups` judges each node, `part` joins them, `folder` writes them.
+
+And back: `placement` finds approved graphs in a model, `audit` reports on that, and `session` runs it.
+"""
 
 from importlib.util import find_spec
 

@@ -13,7 +13,7 @@ from npuseal.graph.definition import FieldError, TensorDefinition
 from npuseal.graph.model import Array, Node, Shape, Tensor
 from npuseal.graph.ops import OPERATIONS
 from npuseal.onnx.attributes import TAKEN, operands_of, translate
-from npuseal.onnx.source import DEQUANTISE, QUANTISE, Source, attributes_of, kind
+from npuseal.onnx.source import DEQUANTISE, QUANTISE, Source, attributes_of, kind, label
 from npuseal.schema import explain, field_path
 
 ADVICE = {
@@ -53,7 +53,7 @@ def classify(source: Source, node: NodeProto) -> Group | Refusal:
 class _Judge:
     def __init__(self, source: Source, node: NodeProto) -> None:
         self.source, self.node = source, node
-        self.label = node.name or next(iter(node.output), "")
+        self.label = label(node)
         self.group = Group()
         self.reasons: list[str] = []
 
@@ -126,7 +126,7 @@ class _Judge:
     def operand(self, name: str) -> Tensor:
         source = self.source
         if (node := source.maker(name, DEQUANTISE)) is None:
-            if name in source.makers and self.bounder(name) is not None:
+            if name in source.makers and source.bounder(name) is not None:
                 return self.result(name)
             raise FieldError("", f"expected the output of a {DEQUANTISE}, found {source.dtype(name)} from elsewhere")
         codes = node.input[0]
@@ -140,17 +140,12 @@ class _Judge:
 
     def result(self, name: str) -> Tensor:
         # Rounding before a Relu or Clip as well as after it gives the same codes.
-        bounder = self.bounder(name)
+        bounder = self.source.bounder(name)
         readers = self.source.readers[name if bounder is None else bounder.output[0]]
         found = {self.tensor(name, self.source.shape(name), node) for node in readers if kind(node) == QUANTISE}
         if len(found) != 1:
             raise FieldError("", f"expected one quantisation, from a {QUANTISE} after it, found {len(found)}")
         return found.pop()
-
-    def bounder(self, name: str) -> NodeProto | None:
-        """The Relu or Clip that alone reads this tensor."""
-        readers = self.source.readers[name]
-        return readers[0] if len(readers) == 1 and kind(readers[0]) in {"Relu", "Clip"} else None
 
     def tensor(self, name: str, shape: Shape | None, node: NodeProto, offset: int | None = None) -> Tensor:
         """As the Q or DQ `node` describes it."""

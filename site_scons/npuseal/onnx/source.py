@@ -24,6 +24,20 @@ def kind(node: NodeProto) -> str:
     return str(node.op_type if node.domain in {"", "ai.onnx"} else f"{node.domain}.{node.op_type}")
 
 
+def label(node: NodeProto) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
+def reads_of(node: NodeProto) -> list[str]:
+    """Its inputs, and what the bodies of an If, Loop or Scan take from around them."""
+    names = list(filter(None, node.input))
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {each.name for each in (*body.input, *body.initializer)} | {n for each in body.node for n in each.output}
+        used = [name for each in body.node for name in reads_of(each)] + [each.name for each in body.output]
+        names += [name for name in used if name not in own]
+    return names
+
+
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
@@ -44,6 +58,7 @@ class Source:
         """`name` is what messages call it. `notes` gets whatever had to be assumed."""
         self.name = name
         self.notes: list[str] = []
+        self.folded: list[NodeProto] = []  # without their inputs and attributes
         with explaining(f"{name}: not a valid ONNX model"):
             onnx.checker.check_model(model)
             _require_text(model)
@@ -60,7 +75,7 @@ class Source:
         self.makers = {output: node for node in self.nodes for output in node.output if output}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
         for node in self.nodes:
-            for each in node.input:
+            for each in reads_of(node):
                 self.readers[each].append(node)
         self.names = {*self.inputs, *self.constants, *self.makers}
 
@@ -93,6 +108,11 @@ class Source:
         node = self.makers.get(name)
         return node if node is not None and kind(node) == op else None
 
+    def bounder(self, name: str) -> NodeProto | None:
+        """The Relu or Clip that alone reads this tensor."""
+        readers = self.readers[name]
+        return readers[0] if len(readers) == 1 and kind(readers[0]) in {"Relu", "Clip"} else None
+
     def origin(self, name: str) -> str:
         """A value has up to three names: before its Q, as codes, and after its DQ. This is the first."""
         for op in (DEQUANTISE, QUANTISE):
@@ -116,6 +136,7 @@ class Source:
                 value: Array = np.asarray(ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)[0])  # type: ignore[index]
                 self.constants[node.output[0]] = value
                 model.graph.initializer.append(numpy_helper.from_array(value, node.output[0]))
+                self.folded.append(NodeProto(op_type=node.op_type, name=label(node)))
                 folded.append(index)
         for index in reversed(folded):
             del nodes[index]

@@ -1,0 +1,176 @@
+"""A placement as a report: a verdict on every node, and the way to get more of them onto the NPU."""
+
+import re
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from npuseal.graph.definition import MAX_NODES
+from npuseal.onnx.offers import Offer
+from npuseal.onnx.placement import Placement
+from npuseal.onnx.source import DEQUANTISE, QUANTISE, kind, label
+from npuseal.target import Target
+
+Place = Literal["approved", "supported", "cpu", "folded"]
+Verdict = tuple[Place, str, int | None]
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    op: str
+    place: Place
+    reason: str = ""
+    part: int | None = None  # an index into the audit's `parts`
+
+
+@dataclass(frozen=True)
+class PartReport:
+    bundle: str
+    sha256: str
+    nodes: list[str]  # without the Qs and DQs
+    inputs: dict[str, str]
+    outputs: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class BundleReport:
+    bundle: str
+    approved: bool
+    parts: int
+    reason: str  # why it has no part
+
+
+@dataclass(frozen=True)
+class Audit:
+    model: str
+    target: str
+    counts: dict[Place, int]
+    nodes: list[NodeReport]
+    parts: list[PartReport]
+    bundles: list[BundleReport]
+    commands: list[str]
+    notes: list[str]
+
+    def describe(self) -> str:
+        lines = [f"{self.model} on {self.target}: " + ", ".join(f"{n} {place}" for place, n in self.counts.items())]
+        for node in self.nodes:
+            detail = node.reason if node.part is None else f"part {node.part}, {self.parts[node.part].bundle}"
+            lines.append(f"  {node.place:11}{node.op} {node.name!r}{': ' * bool(detail)}{detail}")
+        lines += [f"{each.bundle}: {each.reason or f'approved, {each.parts} part(s)'}" for each in self.bundles]
+        lines += [f"note: {note}" for note in self.notes]
+        if self.commands:
+            lines += ["To make graphs of supported nodes, to build and approve:", *(f"  {c}" for c in self.commands)]
+        return "\n".join(lines)
+
+
+def audit(placement: Placement, target: Target) -> Audit:
+    source, verdicts = placement.source, _verdicts(placement, target)
+    unused: Verdict = ("folded", "no output needs it, once the shapes are known", None)
+    nodes = [NodeReport(label(node), kind(node), "folded", "it gives a constant") for node in source.folded]
+    nodes += [NodeReport(label(n), kind(n), *verdicts.get(unit, unused)) for unit, n in enumerate(source.nodes)]
+    parts = [
+        PartReport(
+            p.offer.name, p.verified.bundle.digest, [label(source.nodes[u]) for u in p.nodes], p.inputs, p.outputs
+        )
+        for p in placement.parts.values()
+    ]
+    counts = {place: sum(node.place == place for node in nodes) for place in get_args(Place)}
+    commands = list(_commands(placement, verdicts))
+    return Audit(source.name, target.name, counts, nodes, parts, list(_bundles(placement)), commands, source.notes)
+
+
+def _verdicts(placement: Placement, target: Target) -> dict[int, Verdict]:
+    flow = placement.flow
+    verdicts: dict[int, Verdict] = {unit: ("cpu", reason, None) for unit, reason in placement.refusals.items()}
+    for unit in placement.groups:
+        verdicts |= dict.fromkeys(placement.members([unit]), ("supported", "", None))
+        verdicts[unit] = ("supported", _why_not_placed(placement, unit, target), None)
+    for number, part in enumerate(placement.parts.values()):
+        verdicts |= dict.fromkeys(placement.members(part.nodes), ("approved", "", number))
+    # A DQ goes with its readers, unless one of them is on the CPU.
+    needed = set(flow.needed())
+    for number, part in enumerate(placement.parts.values()):
+        for maker in (flow.makers[name] for unit in part.nodes for name in flow.reads[unit] if name in flow.makers):
+            if flow.is_a(maker, DEQUANTISE) and maker not in needed:
+                verdicts[maker] = ("approved", "", number)
+    for unit in needed - verdicts.keys() - placement.parts.keys():
+        name = flow.writes[unit][0]
+        if flow.is_a(unit, QUANTISE):
+            verdicts[unit] = ("cpu", "it quantises a value that is on the CPU", None)
+        elif name in flow.outputs or not all(each in placement.groups for each in flow.readers[name]):
+            verdicts[unit] = ("cpu", "its real values are needed on the CPU", None)
+        else:
+            verdicts[unit] = ("supported", "", None)
+    return verdicts
+
+
+def _why_not_placed(placement: Placement, unit: int, target: Target) -> str:
+    if offer := placement.unapproved.get(unit):
+        return f"{offer.name} matches, but does not count: {offer.problem}"
+    if unit in placement.obstacles:
+        offer, obstacle = placement.obstacles[unit]
+        return f"{offer.name} matches, but {obstacle}"
+    unproven = {node.op for node in placement.groups[unit].nodes}.difference(target.proven_operations)
+    if unproven and target.needs_device_evidence:
+        return f"no bundle matches, and {min(unproven)} is not proven on {target.name}"
+    return "no bundle matches"
+
+
+def _bundles(placement: Placement) -> Iterator[BundleReport]:
+    counts = Counter(part.offer for part in placement.parts.values())
+    obstacles = dict(placement.obstacles.values())
+    matching = {*placement.unapproved.values(), *obstacles}
+
+    def reason(offer: Offer) -> str:
+        if not offer.approved:
+            return f"{'matches, but ' * (offer in matching)}does not count: {offer.problem}"
+        if offer in obstacles:
+            return f"approved and matches, but {obstacles[offer]}"
+        if offer.graph and offer.graph.is_contract:
+            return "approved, but a bare contract has no nodes to match"
+        return "approved, but matches no nodes that are free"
+
+    for offer in placement.offers:
+        yield BundleReport(offer.name, bool(offer.approved), counts[offer], "" if counts[offer] else reason(offer))
+
+
+def _commands(placement: Placement, verdicts: dict[int, Verdict]) -> Iterator[str]:
+    """One for each connected region of supported nodes that can be a part just as it is."""
+    model = placement.source.name
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(model).stem).strip("_")[:40] or "part"
+    free = [unit for unit in placement.groups if verdicts[unit][0] == "supported" and unit not in placement.unapproved]
+    for region in _regions(placement, free):
+        groups = [placement.groups[unit] for unit in sorted(region)]
+        tensors = dict.fromkeys(each for group in groups for each in group.tensors.values() if not each.is_constant)
+        made = {name for group in groups for node in group.nodes for name in node.outputs}
+        inputs = [each.name for each in tensors if each.name not in made]
+        outputs = [placement.flow.writes[u][0] for u in sorted(region) if placement.is_needed_outside(u, region)]
+        is_torn = len(tensors) != len(made) + len(set(inputs))  # one tensor, dequantised in two ways
+        if is_torn or len(made) > MAX_NODES or placement.obstacle(region, inputs, outputs):
+            continue
+        inputs = [placement.codes[name] for name in inputs]
+        if all("," not in name and name == name.strip() for name in inputs + outputs):
+            ends = ["--inputs", ",".join(inputs), "--outputs", ",".join(outputs)]
+            yield shlex.join(["npuseal", "onnx", "import", model, "--name", f"{stem}_{min(region)}", *ends])
+
+
+def _regions(placement: Placement, units: list[int]) -> Iterator[set[int]]:
+    unseen, neighbours = set(units), defaultdict(list)
+    for unit in units:
+        for name in placement.groups[unit].tensors:
+            if (maker := placement.flow.makers.get(name, -1)) in unseen:
+                neighbours[unit].append(maker)
+                neighbours[maker].append(unit)
+    for start in units:
+        region, queue = set(), [start]
+        while queue:
+            if (unit := queue.pop()) in unseen:
+                unseen.remove(unit)
+                region.add(unit)
+                queue += neighbours[unit]
+        if region:
+            yield region

@@ -1,0 +1,143 @@
+"""Run a model with its approved parts in their bundles, and the rest in ONNX Runtime."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+import onnxruntime
+
+from npuseal import runtime
+from npuseal.build.options import VIRTUAL, Options, check_device
+from npuseal.build.workshop import Workshop
+from npuseal.errors import InputError, RefusedError, unknown
+from npuseal.graph.model import Array
+from npuseal.onnx.audit import Audit, audit
+from npuseal.onnx.offers import Offer, load_offers
+from npuseal.onnx.placement import Placement
+from npuseal.onnx.source import DEQUANTISE, QUANTISE, Source, label
+from npuseal.onnx.stages import CpuStage, PartStage, Ran, cut
+from npuseal.project import Project
+
+Mode = Literal["strict", "hybrid", "cpu", "audit"]
+File = str | os.PathLike[str]
+
+
+@dataclass(eq=False, repr=False)
+class Session:
+    """Made by `open`. Threads take turns."""
+
+    audit: Audit  # what may run where; `report` says what did
+    mode: Mode
+    inputs: list[str]
+    outputs: list[str]
+    _constants: dict[str, Array]  # outputs that no stage computes
+    _stages: Sequence[CpuStage | PartStage]
+    _runners: dict[Offer, runtime.Session]
+    _closing: contextlib.ExitStack
+    _turn: threading.Lock = field(default_factory=threading.Lock)
+    _is_closed: bool = False
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array]) -> list[Array]:
+        """As in ONNX Runtime: the outputs that are named, in that order, or else all of them in the model's."""
+        model, names = self.audit.model, output_names or self.outputs
+        if self.mode == "audit":
+            raise InputError(f"{model}: an audit session only reports", 'To run it, use "hybrid", "strict" or "cpu".')
+        if set(input_feed) != set(self.inputs):
+            raise InputError(f"{model}: expected the inputs {self.inputs}, found {list(input_feed)}")
+        if strangers := [name for name in names if name not in self.outputs]:
+            raise unknown("output", strangers[0], self.outputs)
+        values = {name: array.copy() for name, array in self._constants.items()} | dict(input_feed)
+        with self._turn:
+            if self._is_closed:
+                raise InputError(f"{model}: this session is closed")
+            for stage in self._stages:
+                stage.run(values)
+        return [values[name] for name in names]
+
+    def report(self) -> list[Ran]:
+        """Where each stage has run so far, in the order in which they run."""
+        with self._turn:
+            return [stage.report() for stage in self._stages]
+
+    @property
+    def counters(self) -> dict[str, runtime.Counters]:
+        """Of each bundle in use. It has one runner, however often its part occurs."""
+        return {offer.name: runner.counters for offer, runner in self._runners.items()}
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closed = True
+            self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open(  # noqa: A001 - as in gzip.open
+    model: File,
+    target: str,
+    mode: Mode = "cpu",
+    device: str = VIRTUAL,
+    *,
+    bundles: Sequence[File] | None = None,
+    trust: File | None = None,
+    timeout: float | None = None,
+    options: onnxruntime.SessionOptions | None = None,
+    project: Project | None = None,
+) -> Session:
+    """`bundles` and `trust` are by default the project's. `timeout` is for one frame of one part, in seconds."""
+    if mode not in get_args(Mode):
+        raise unknown("mode", mode, get_args(Mode))
+    project = project or Project.here()
+    chip, workshop = project.target(target), Workshop(Options(device=check_device(device)), project.device_records)
+    source, paths = Source.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
+    placement = Placement(source, load_offers(project, target, paths, Path(trust) if trust else None))
+    report, options = audit(placement, chip), options or _unfused()
+    if mode == "strict":
+        _require_all_placed(placement, report)
+    stages: list[CpuStage | PartStage] = []
+    runners: dict[Offer, runtime.Session] = {}
+    constants = {name: source.constants[name] for name in source.outputs if name in source.constants}
+    with contextlib.ExitStack() as closing:
+        if placement.parts and mode in {"strict", "hybrid"}:
+            for each in list(cut(placement, options)):  # all of ONNX Runtime's first: if it fails, no runner starts
+                if isinstance(each, CpuStage):
+                    stages.append(each)
+                    continue
+                if (offer := each.offer) not in runners:
+                    runners[offer] = closing.enter_context(runtime.Session(each.verified, mode, workshop, timeout))
+                stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[offer]))
+        elif mode != "audit":  # the file as it is, so a batch may have any size
+            stages.append(CpuStage(os.fspath(model), source.name, [node.name for node in report.nodes], options))
+        return Session(report, mode, source.inputs, source.outputs, constants, stages, runners, closing.pop_all())
+
+
+def _require_all_placed(placement: Placement, report: Audit) -> None:
+    """A bundle takes and gives codes, so the Q of a model's input and the DQ of its output may stay on the CPU."""
+    source, flow = placement.source, placement.flow
+    nodes, problems = report.nodes[len(source.folded) :], []
+    for unit in flow.needed():
+        is_entry = flow.is_a(unit, QUANTISE) and flow.reads[unit][0] in source.inputs
+        is_exit = flow.is_a(unit, DEQUANTISE) and flow.writes[unit][0] in flow.outputs
+        if not (flow.is_part(unit) or is_entry or is_exit) and (node := nodes[unit]).reason:
+            problems.append(f"{node.op} {node.name!r}: {node.reason}")
+    if problems or not placement.parts:
+        title = f"{source.name}: strict: expected every operation in a bundle that is approved for {report.target}"
+        more = [f"and {len(problems) - 20} more"] * (len(problems) > 20)
+        hint = f'Use mode="hybrid", or see `npuseal onnx audit {source.name} --target {report.target}`.'
+        raise RefusedError("\n".join([title, *problems[:20], *more]), hint)
+
+
+def _unfused() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    # Fused kernels round differently, so a node's result would depend on where the model was cut.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle stages would starve the busy one
+    return options
