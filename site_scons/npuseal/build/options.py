@@ -1,5 +1,6 @@
 """The KEY=VALUE arguments of a build. This module is light, as even a build with nothing to do reads it."""
 
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,16 @@ ARGUMENTS = {
     "nbg": ("FILE", "an NBG made elsewhere, to seal in place of compiling one"),
     "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
     "limit.KEY": ("NUMBER", "a sandbox limit"),
+    "sandbox": ("bwrap|docker", "what isolates vendor code (default: bwrap)"),
+    "cache": ("DIR", "a cache of built files, which several machines may share"),
+    "launcher": ("PROGRAM", "what starts the C++ compiler, such as ccache"),
     "image": ("PATH", "for `scons publish`: the folder or image to publish into"),
     "trust": ("FILE", "for `scons publish`: the trust file (default: policy/trust.json)"),
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
 VIRTUAL = "virtual"
+SANDBOXES = ("bwrap", "docker")
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -39,6 +44,9 @@ class Options:
     sdk: Path | None = None
     device: str = VIRTUAL
     compiler: Path | None = None
+    sandbox: str = SANDBOXES[0]
+    cache: Path | None = None
+    launcher: str | None = None  # the program's full path
 
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
@@ -66,11 +74,11 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         sdk=path("sdk"),
         device=check_device(given.get("device", VIRTUAL)),
         compiler=path("compiler"),
+        sandbox=given.get("sandbox", SANDBOXES[0]),
+        cache=path("cache"),
+        launcher=_program(given["launcher"], folder) if given.get("launcher") else None,
     )
-    if options.nbg and options.compiler:
-        raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
-    if options.sdk and not options.sdk.is_dir():
-        raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
+    _check_together(options)
     if "nbg" in given:
         _check_import(options, project)
     return options
@@ -87,6 +95,23 @@ def check_device(url: str) -> str:
     if url != VIRTUAL and not url.lower().startswith(("adb://", "ssh://")):
         raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {url!r}")
     return url
+
+
+def _check_together(options: Options) -> None:
+    if options.sandbox not in SANDBOXES:
+        raise unknown("sandbox", options.sandbox, SANDBOXES)
+    if options.launcher and options.sandbox == "docker":
+        raise InputError("launcher= names a program of this machine, which no container has", "Keep one of them.")
+    if options.nbg and options.compiler:
+        raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
+    if options.sdk and not options.sdk.is_dir():
+        raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
+
+
+def _program(name: str, folder: Path) -> str:
+    if found := shutil.which(folder / Path(name).expanduser() if "/" in name else name):
+        return str(Path(found).absolute())
+    raise InputError(f"launcher=: expected a program, found no {name!r}", "Install it, or give its path.")
 
 
 def _limits(given: dict[str, str]) -> Pairs:

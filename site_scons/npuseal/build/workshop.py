@@ -32,7 +32,7 @@ class Workshop:
 
     @cached_property
     def parts(self) -> Parts:
-        return Parts(Compiler(Tool.GCC_AARCH64), Compiler(Tool.GCC_X86_64))
+        return Parts(*(Compiler(tool, self.options.launcher) for tool in (Tool.GCC_AARCH64, Tool.GCC_X86_64)))
 
     @cached_property
     def sandbox(self) -> Sandbox:

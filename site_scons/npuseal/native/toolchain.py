@@ -1,5 +1,6 @@
 """Run a pinned compiler so that nothing of this machine reaches its output."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,14 @@ from npuseal.tools import Tool, require
 
 TIMEOUT_SECONDS = 600
 COMMON_FLAGS = ("-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror")
+LAUNCHER_SETTINGS = ("CCACHE_", "DISTCC_", "SCCACHE_", "HOME", "XDG_")
 TRIPLES = {Tool.GCC_AARCH64: "aarch64-conda-linux-gnu", Tool.GCC_X86_64: "x86_64-conda-linux-gnu"}
 
 
 @dataclass(frozen=True)
 class Compiler:
     tool: Tool
+    launcher: str | None = None
 
     @property
     def identity(self) -> str:
@@ -50,11 +53,17 @@ class Compiler:
             return (folder / "output").read_bytes()
 
     def _run(self, command: list[str], folder: Path) -> tuple[int, str]:
+        environment = {"PATH": str(require(self.tool) / "bin"), "TMPDIR": str(folder), "LC_ALL": "C"}
+        if self.launcher:
+            environment["PATH"] += os.pathsep + os.environ.get("PATH", os.defpath)
+            # By default ccache knows a compiler by its file's time, which differs from machine to machine.
+            environment["CCACHE_COMPILERCHECK"] = f"string:{self.identity}"
+            environment |= {name: value for name, value in os.environ.items() if name.startswith(LAUNCHER_SETTINGS)}
         try:
             result = subprocess.run(
-                command,
+                [self.launcher, *command] if self.launcher and command[0].endswith("g++") else command,
                 cwd=folder,
-                env={"PATH": str(require(self.tool) / "bin"), "TMPDIR": str(folder), "LC_ALL": "C"},
+                env=environment,
                 capture_output=True,
                 timeout=TIMEOUT_SECONDS,
                 check=False,
