@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
-from npuseal.build.options import Options
+from npuseal.build.options import VIRTUAL, Options
 from npuseal.members import binaries_of, header_of
 from npuseal.project import PACKAGE, Project, files_under, fingerprint
 from npuseal.tools import BUILD_TOOLS, Tool
@@ -45,6 +45,7 @@ class Stage:
     reads: tuple[str, ...]
     writes: tuple[str | Path, ...]
     settings: tuple[object, ...]  # all else that it depends on
+    is_shared: bool = True  # through the cache
 
 
 def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
@@ -54,16 +55,17 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     policies = _policies(project)
     library, header = binaries_of(layout.graph)["library"], header_of(layout.graph)
     sdk = options.sdk and _sdk(options.sdk)
-    cross = (target, sdk, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
+    cross = (target, sdk, options.sandbox, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
     tools = [tool.pin for tool in BUILD_TOOLS]
-    device = (target, sdk, options.device, tools, _own_files("devices", "sandbox"), options.limits)
+    device = (target, sdk, options.device, options.sandbox, tools, _own_files("devices", "sandbox"), options.limits)
+    is_simulated = options.device == VIRTUAL  # what a live device did is never taken from elsewhere
     if options.nbg:
         get_nbg = [Stage("import_nbg", "import", GRAPH, NBG, (target, _content(options.nbg)))]
     else:
         get_nbg = [
             Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
             Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
-            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, (device, _content(options.compiler))),
+            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, (device, _content(options.compiler)), is_simulated),
         ]
     return [
         Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
@@ -78,6 +80,7 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
             ("graph.json", *VECTORS, "vectors/names.json", *NBG, "bin/run", "policy/run.json"),
             ("qualification.json", "vectors/observed.bin"),
             device,
+            is_simulated,
         ),
         Stage(
             "seal",
@@ -85,6 +88,7 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
             (*sealed(layout.graph, options), "nbg.json", "qualification.json"),
             (layout.bundle,),
             (target, sdk, policies, tools),
+            is_shared=False,  # so whatever came from the cache is verified here
         ),
     ]
 

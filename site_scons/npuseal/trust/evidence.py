@@ -20,7 +20,7 @@ class Evidence(Model):
     format: Literal[1] = 1
     bundle: Sha256
     time: str
-    mode: Mode
+    mode: Mode | Literal["build"]
     verdict: Literal["pass", "wrong", "failed"]  # wrong: it gave wrong values; failed: it did not finish
     ran_on: Literal["simulator", "device"] | None  # None: the device was not reached
     device: str

@@ -59,14 +59,22 @@ def _declare(project: Project, options: Options) -> None:
         if tool.receipt.exists() and not Script.GetOption("clean"):
             require(tool)  # refuses one that was altered, even if there is nothing to build
     environment = Script.Environment(tools=[], ENV={})
+    if options.cache:
+        from npuseal.scons.cache import CheckedCache
+
+        environment.CacheDir(str(options.cache), CheckedCache)
+        unfinished.touch()  # the cache replaces files without running a stage
+    run = _runner(Script.GetOption("num_jobs"))
     layouts = [Layout(project.root, target, graph) for target in options.targets for graph in options.graphs]
     for layout in layouts:
         for stage in stages(project, options, layout):
             reads = [environment.File(str(layout.folder / name)) for name in stage.reads]
             writes = [environment.File(str(layout.folder / name)) for name in stage.writes]
             settings = environment.Value(repr((own_code(), stage.settings)))
-            work = _Work(partial(_run_stage, project, options, layout, stage), unfinished, layout.bundle)
+            work = _Work(partial(run, partial(_run_stage, project, options, layout, stage)), unfinished, layout.bundle)
             environment.Command(writes, [*reads, settings], Script.Action(work, f"{stage.label:8}$TARGET"))
+            if not stage.is_shared:
+                environment.NoCache(writes)
         bundle = environment.File(str(layout.bundle))
         environment.Precious(bundle)  # a failed build leaves the last good bundle as it was
         environment.Clean(bundle, environment.Dir(str(layout.folder)))
@@ -75,6 +83,14 @@ def _declare(project: Project, options: Options) -> None:
         bundles = [layout.bundle for layout in layouts]
         action = Script.Action(_Work(partial(_publish, project, options, bundles, options.image), unfinished), None)
         environment.AlwaysBuild(environment.Alias("publish", [environment.File(str(each)) for each in bundles], action))
+
+
+def _runner(jobs: int) -> Callable[[Callable[[], str | None]], str | None]:
+    if jobs == 1:
+        return lambda work: work()
+    from npuseal.scons.workers import start_workers
+
+    return start_workers(jobs)
 
 
 def _take_build_folder(folder: Path) -> Path:
