@@ -12,10 +12,10 @@ import sys
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npuseal import files
-from npuseal.errors import BlockedError, RefusedError
+from npuseal.errors import BlockedError, NpusealError, RefusedError
 from npuseal.project import DEFAULTS, fingerprint, home
 
 PROFILE = DEFAULTS / "toolchains" / "profiles" / "linux-x86_64"
@@ -59,9 +59,9 @@ BUILD_TOOLS = (Tool.GCC_AARCH64, Tool.GCC_X86_64, Tool.QEMU_BUBBLEWRAP, Tool.TIM
 @functools.cache
 def require(tool: Tool) -> Path:
     """The tool's folder: fetched if need be, and unchanged since it was."""
-    if (receipt := _receipt(tool)) is None:
-        with _fetching() as lock:
-            receipt = _receipt(tool) or _fetch(tool, lock)
+    if (receipt := read_receipt(tool)) is None:
+        with fetching() as lock:
+            receipt = read_receipt(tool) or _fetch(tool, lock)
     folder = home() / str(receipt["folder"])
     for name, (stamp, digest) in receipt["watched"].items():
         path = folder / name
@@ -73,9 +73,11 @@ def require(tool: Tool) -> Path:
     return folder
 
 
-def conan(*arguments: str | Path, capture: bool = True, lock: int | None = None) -> subprocess.CompletedProcess[str]:
-    """Run Conan in npuseal's private home. It changes the working folder, so it gets its own process."""
-    (folder := home() / "conan").mkdir(parents=True, exist_ok=True)
+def conan(
+    *arguments: str | Path, capture: bool = True, lock: int | None = None, folder: Path | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run Conan in `folder`, or in npuseal's own home. It changes the working folder, so it gets its own process."""
+    (folder := folder or home() / "conan").mkdir(parents=True, exist_ok=True)
     return subprocess.run(
         [sys.executable, "-m", "conans.conan", *arguments],
         env={**os.environ, "CONAN_HOME": str(folder)},
@@ -87,8 +89,32 @@ def conan(*arguments: str | Path, capture: bool = True, lock: int | None = None)
     )
 
 
+class Cache(NamedTuple):
+    """A Conan home, while `fetching` is held. Whatever Conan fails to do in it raises `failure`."""
+
+    lock: int
+    failure: NpusealError
+    folder: Path | None = None
+
+    def run(self, *arguments: str | Path) -> str:
+        result = conan(*arguments, "-verror", lock=self.lock, folder=self.folder)
+        if result.returncode:
+            raise self.failure
+        return result.stdout
+
+    def export(self, tool: Tool) -> str:
+        """The exact revision, because a warm Conan home would silently keep an older recipe."""
+        exported = json.loads(self.run("export", tool.recipe, f"--name={tool}", "--no-remote", "--format=json"))
+        return str(exported["reference"])
+
+    def install(self, reference: str, build: str) -> Path:
+        options = (f"--profile:all={PROFILE}", "--envs-generation=false", f"--build={build}", "--no-remote")
+        graph = json.loads(self.run("install", f"--requires={reference}", *options, "--format=json"))["graph"]
+        return Path(graph["nodes"]["1"]["package_folder"])
+
+
 @contextlib.contextmanager
-def _fetching() -> Iterator[int]:
+def fetching() -> Iterator[int]:
     """Yield a lock for Conan to inherit, as Conan carries on if only the build that started it is killed."""
     home().mkdir(parents=True, exist_ok=True)
     with (home() / "conan.lock").open("w") as lock:
@@ -105,7 +131,7 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _receipt(tool: Tool) -> dict[str, Any] | None:
+def read_receipt(tool: Tool) -> dict[str, Any] | None:
     try:
         receipt: dict[str, Any] = json.loads(tool.receipt.read_bytes())
     except (OSError, ValueError):
@@ -117,14 +143,22 @@ def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
     if (found := (platform.system(), platform.machine())) != ("Linux", "x86_64"):
         raise BlockedError(f"the vendor's simulator needs x86-64 Linux, and this is {found[1]} {found[0]}")
     sys.stderr.write(f"npuseal: fetching {tool} into {home()} (once)\n")
-    # The exact revision, because a warm Conan home would silently keep an older recipe.
-    reference = _conan_json(tool, lock, "export", tool.recipe, f"--name={tool}", "--no-remote")["reference"]
+    failure = BlockedError(
+        f"{tool} could not be fetched; the reason is above",
+        "The first build needs PyPI and conda-forge. It follows pip's settings and HTTPS_PROXY, and "
+        "NPUSEAL_CONDA_CHANNEL names a mirror of conda-forge. It is safe to run the command again. "
+        "`npuseal tools restore` needs no network.",
+    )
+    cache = Cache(lock, failure)
+    reference = cache.export(tool)
     if tool.receipt.exists():  # its folder was deleted, which Conan's own records do not know
-        _conan_json(tool, lock, "remove", f"{reference}:*", "--confirm")
-    install = ("install", f"--requires={reference}", f"--profile:all={PROFILE}", "--envs-generation=false")
-    graph = _conan_json(tool, lock, *install, "--build=missing", "--no-remote")["graph"]
-    folder = Path(graph["nodes"]["1"]["package_folder"])
+        cache.run("remove", f"{reference}:*", "--confirm")
+    folder = cache.install(reference, build="missing")
     conan("cache", "clean", "-verror", lock=lock)
+    return write_receipt(tool, folder)
+
+
+def write_receipt(tool: Tool, folder: Path) -> dict[str, Any]:
     watched = [path for pattern in WATCHED for path in folder.glob(pattern) if path.is_file()]
     receipt = {
         "folder": str(folder.relative_to(home())),
@@ -132,14 +166,3 @@ def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
     }
     files.write(tool.receipt, json.dumps(receipt).encode())
     return receipt
-
-
-def _conan_json(tool: Tool, lock: int, *arguments: str | Path) -> Any:  # noqa: ANN401
-    result = conan(*arguments, "--format=json", "-verror", lock=lock)
-    if result.returncode:
-        raise BlockedError(
-            f"{tool} could not be fetched; the reason is above",
-            "The first build needs PyPI and conda-forge. It follows pip's settings and HTTPS_PROXY, and "
-            "NPUSEAL_CONDA_CHANNEL names a mirror of conda-forge. It is safe to run the command again.",
-        )
-    return json.loads(result.stdout)
