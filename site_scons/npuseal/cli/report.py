@@ -1,8 +1,30 @@
 """`npuseal report`."""
 
+from pathlib import Path
+
 import click
+
+from npuseal import files
+from npuseal.cli import print_facts
+from npuseal.errors import InputError, RefusedError
+from npuseal.project import Project
 
 
 @click.command()
-def report() -> None:
-    """Write one HTML page."""
+@click.argument("bundle", type=click.Path(path_type=Path))
+@click.option("-o", "--output", required=True, metavar="FILE", type=click.Path(path_type=Path), help="The page.")
+def report(bundle: Path, output: Path) -> None:
+    """Write one HTML page for whoever must approve a bundle."""
+    from npuseal.report.page import page
+    from npuseal.report.review import Refused, review
+
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output}: expected a file for the page, found a folder or device", "Try -o report.html.")
+    if output.exists() and bundle.exists() and output.samefile(bundle):
+        raise InputError(f"{output}: the page would replace the bundle", "Try -o report.html.")
+    found = review(Project.here(), bundle)
+    files.write(output, page(found).encode())
+    if isinstance(found, Refused):
+        raise RefusedError(found.error.message, f"{found.error.hint}\nWrote {output}, which says so.".lstrip())
+    approval = f"would refuse it: {found.obstacle.message}" if found.obstacle else f"would take it: {found.grounds}"
+    print_facts(f"Wrote {output}", {"sha256": found.bundle.digest, "verdict": found.headline, "approve": approval})

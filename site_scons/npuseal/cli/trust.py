@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -17,17 +16,14 @@ from npuseal import files
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.errors import InputError, RefusedError
 from npuseal.project import Project
-from npuseal.runs.store import read_evidence
+from npuseal.runs.store import approval_grounds, read_evidence
 from npuseal.schema import sha256, validate
 from npuseal.text import MAX_TEXT_BYTES, printable
-from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, keys, parse_trust, require_evidence
+from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, keys, parse_trust
 from npuseal.trust.approval import MAX_RELEASE, sign, unchecked_claim
 from npuseal.trust.document import MAX_SIGNERS, Key, Revocation
 from npuseal.trust.envelope import parse_envelope
 from npuseal.trust.evidence import evidence_folder
-
-if TYPE_CHECKING:
-    from npuseal.bundle.verify import Verified
 
 PASSPHRASE = "NPUSEAL_KEY_PASSPHRASE"  # noqa: S105 - the variable's name
 
@@ -99,7 +95,7 @@ def approve(bundle: Path, key: Path, release: int | None, as_json: bool) -> None
     """Check a bundle again, and sign an approval beside it."""
     project = Project.here()
     verified = project.verified(bundle)
-    grounds = require_evidence(verified, read_evidence(evidence_folder(bundle)), _pin(project, verified))
+    grounds = approval_grounds(project, verified, read_evidence(evidence_folder(bundle)))
     signer = keys.parse_private(files.read(key, MAX_TEXT_BYTES), str(key), lambda: _passphrase(key))
     path, aside, notes = approval_path(bundle), None, {}
     with files.locked(path.parent):
@@ -154,15 +150,6 @@ def revoke(bundle: str, trust_file: Path, reason: str) -> None:
     old, new = _update(trust_file, change)
     facts = {**digests, "next": "npuseal audit PATH finds it in an image, and npuseal rollback goes back from it"}
     print_facts(f"{shown} {'already revokes' if old == new else 'now revokes'} {bundle}", facts)
-
-
-def _pin(project: Project, verified: "Verified") -> str | None:
-    from npuseal.build.load import load_graph
-
-    manifest = verified.bundle.manifest
-    if manifest.origin != "imported" or manifest.graph not in project.graphs():
-        return None
-    return load_graph(project, manifest.graph).pins.get(manifest.target)
 
 
 def _digests(argument: str) -> dict[str, str]:

@@ -1,12 +1,18 @@
 """A folder of evidence: one file for each run, never replaced."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from npuseal import files
+from npuseal.project import Project
 from npuseal.schema import parse_json
 from npuseal.text import MAX_TEXT_BYTES
-from npuseal.trust.evidence import Evidence
+from npuseal.trust.evidence import Evidence, require_evidence
+
+if TYPE_CHECKING:
+    from npuseal.bundle.verify import Verified
 
 
 def read_evidence(folder: Path) -> list[Evidence]:
@@ -19,3 +25,13 @@ def write_evidence(folder: Path, evidence: Evidence) -> Path:
     path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
     files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
     return path
+
+
+def approval_grounds(project: Project, verified: "Verified", evidence: Sequence[Evidence]) -> str:
+    """`require_evidence`, with the pin from this project's own copy of the graph."""
+    manifest, pin = verified.bundle.manifest, None
+    if manifest.origin == "imported" and manifest.graph in project.graphs():
+        from npuseal.build.load import load_graph
+
+        pin = load_graph(project, manifest.graph).pins.get(manifest.target)
+    return require_evidence(verified, evidence, pin)

@@ -1,0 +1,71 @@
+"""Ask of a bundle what `verify` and `approve` ask, and keep their answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal import files
+from npuseal.bundle.seal import Bundle, open_bundle
+from npuseal.bundle.verify import Verified, verify
+from npuseal.errors import RefusedError
+from npuseal.project import Project
+from npuseal.runs.store import approval_grounds, read_evidence
+from npuseal.trust.evidence import Evidence, evidence_folder
+
+
+@dataclass(frozen=True)
+class Refused:
+    """It opens, and fails `verify`."""
+
+    bundle: Bundle
+    error: RefusedError
+
+
+@dataclass(frozen=True)
+class Review:
+    verified: Verified
+    evidence: tuple[Evidence, ...]  # of this bundle, oldest first
+    strays: int  # files in its evidence folder that name another digest
+    grounds: str  # on which `approve` would take it,
+    obstacle: RefusedError | None  # or why it would not
+
+    @property
+    def bundle(self) -> Bundle:
+        return self.verified.bundle
+
+    @property
+    def passed_on_hardware(self) -> set[str]:
+        """The modes in which it did."""
+        runs = (
+            each for each in self.evidence if each.mode != "build" and (each.ran_on, each.verdict) == ("device", "pass")
+        )
+        modes: set[str] = {each.mode for each in runs if each.comparison or each.mode != "qualify"}
+        return modes | {"qualify"} if self.bundle.manifest.qualification.ran_on == "device" else modes
+
+    @property
+    def gave_wrong_values(self) -> bool:
+        return any(each.verdict == "wrong" for each in self.evidence)
+
+    @property
+    def headline(self) -> str:
+        if self.gave_wrong_values:
+            return "Verified, but it gave WRONG VALUES"
+        if "qualify" in self.passed_on_hardware:
+            return "Verified, and qualified on hardware"
+        if self.bundle.manifest.qualification.ran_on is None:
+            return "Verified, but NOT QUALIFIED"
+        return "Verified, and qualified on the simulator only"
+
+
+def review(project: Project, path: Path) -> Review | Refused:
+    bundle = open_bundle(files.read(path), str(path))
+    try:
+        verified = verify(bundle, project.target(bundle.manifest.target), project.policy)
+    except RefusedError as error:
+        return Refused(bundle, error)
+    evidence = read_evidence(evidence_folder(path))
+    own = tuple(each for each in evidence if each.bundle == bundle.digest)
+    try:
+        grounds, obstacle = approval_grounds(project, verified, own), None
+    except RefusedError as error:
+        grounds, obstacle = "", error
+    return Review(verified, own, len(evidence) - len(own), grounds, obstacle)
