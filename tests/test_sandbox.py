@@ -15,6 +15,9 @@ from unittest import mock
 
 import pytest
 
+from engine import engine  # noqa: F401
+from npuseal.build.options import Options
+from npuseal.build.workshop import Workshop
 from npuseal.native.toolchain import COMMON_FLAGS
 from npuseal.sandbox import Bubblewrap, Job, Limits, bubblewrap
 from npuseal.tools import Tool, require
@@ -57,10 +60,13 @@ def program(workshop, public):
     return path
 
 
-@pytest.fixture(scope="module", params=["bwrap", "bwrap-unprivileged"] if os.getuid() == 0 else ["bwrap"])
+@pytest.fixture(scope="module", params=["bwrap", *["bwrap-unprivileged"] * (os.getuid() == 0), "docker"])
 def sandbox(request, workshop, public):
     if request.param == "bwrap-unprivileged":
         return UnprivilegedBubblewrap(workshop.parts.warden, public)
+    if request.param == "docker":
+        request.getfixturevalue("engine")
+        return Workshop(Options(sandbox="docker")).sandbox
     return workshop.sandbox
 
 
@@ -147,10 +153,11 @@ def test_a_listener_on_the_host_is_out_of_reach(probe, program):
 
 
 @pytest.mark.parametrize("kind", ["net", "pid", "mnt", "ipc", "uts", "user"])
-def test_it_has_its_own_namespace(probe, kind):
+def test_it_has_its_own_namespace(sandbox, probe, kind):
     inside = said(probe("link", f"/proc/self/ns/{kind}"))
     assert inside.startswith(f"{kind}:[")
-    assert inside != str(Path(f"/proc/self/ns/{kind}").readlink())
+    is_shared = inside == str(Path(f"/proc/self/ns/{kind}").readlink())
+    assert is_shared == ((sandbox.name, kind) == ("docker", "user"))  # Docker is for where none can be made
 
 
 def test_it_can_write_only_in_its_own_tmp(probe, public):
@@ -166,16 +173,51 @@ def test_it_can_write_only_in_its_own_tmp(probe, public):
     assert said(probe("list", "/tmp")).split() == [".", ".."]
 
 
-def test_it_sees_no_host_files_devices_or_processes(probe, program):
-    assert set(said(probe("list", "/")).split()) == {".", "..", "probe", "proc", "tmp", "warden"}
+def test_it_sees_no_host_files_devices_or_processes(sandbox, probe, program):
+    added = {".dockerenv", "dev", "etc", "lib64", "sys"} if sandbox.name == "docker" else set()
+    assert set(said(probe("list", "/")).split()) == {".", "..", "probe", "proc", "tmp", "warden", *added}
+    nothing = {"", "Permission denied", "No such file or directory"}
+    for path in ("/dev/zero", "/sys/devices/system/cpu/online", "/etc/resolv.conf", "/etc/hosts"):
+        assert said(probe("read", path)) in nothing
     assert said(probe("read", program)) == "No such file or directory"
-    assert [name for name in said(probe("list", "/proc")).split() if name.isdigit()] == ["1", "2"]
+    assert sum(map(str.isdigit, said(probe("list", "/proc")).split())) == 2  # the warden and the probe
+
+
+def test_a_link_among_its_mounts_never_leads_to_the_host(probe, program, public):
+    with tempfile.TemporaryDirectory(dir=public) as name:
+        root = Path(name)
+        root.chmod(0o755)
+        for folder in ("usr/lib", "etc"):
+            (root / folder).mkdir(parents=True)
+        (root / "usr/lib/file").write_text("the image's")
+        links = {"lib": "usr/lib", "etc/file": "/lib/file", "opt": program.parent, "vendor": "vendor"}
+        for link, target in links.items():
+            (root / link).symlink_to(target)
+        mounts = {f"/{path.name}": path for path in root.iterdir()}
+        assert said(probe("read", "/etc/file", mounts=mounts)) == "the image's"
+        assert said(probe("list", "/opt", mounts=mounts)) == "No such file or directory"
+
+
+def test_its_streams_carry_every_byte_up_to_the_file_size_limit(sandbox, program):
+    job, data = Job(["/probe", "echo", "-"], {"/probe": program}, Limits(file_mib=1)), os.urandom(MIB)
+    outcome = sandbox.run(job, data)
+    assert (outcome.status, outcome.stdout, outcome.record["sandbox"].split()[0]) == (0, data, sandbox.name)
+    assert "limit.file_mib" in sandbox.run(job, data * 4).ending
+
+
+def test_a_started_program_answers_until_its_block_ends(sandbox, program, tmp_path):
+    with sandbox.start(Job(["/probe", "echo", str(tmp_path)], {"/probe": program}, Limits())) as channel:
+        for word in (b"one", b"two"):
+            os.write(channel.requests, word)
+            assert os.read(channel.replies, 8) == word
+        assert running(tmp_path)
+    assert eventually(lambda: not running(tmp_path))
 
 
 def test_it_has_only_the_environment_that_it_was_given(probe, monkeypatch):
     monkeypatch.setenv("VIV_VX_DEBUG_LEVEL", "1")
     settings = said(probe("read", "/proc/self/environ", environment={"GIVEN": "1"})).split("\0")
-    assert {setting.partition("=")[0] for setting in settings if setting} - {"PWD"} == {"GIVEN"}
+    assert {setting.partition("=")[0] for setting in settings if setting} == {"GIVEN"}
 
 
 def test_it_has_no_privileges(probe):
@@ -193,4 +235,5 @@ def test_without_isolation_a_build_stops_and_says_how_to_get_it(project):
     assert "there is no isolation here" in output
     assert "ENOSPC" in output
     assert Bubblewrap.advice in output
+    assert "sandbox=docker" in output
     assert not project.bundle().exists()

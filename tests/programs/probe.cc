@@ -75,6 +75,8 @@ void show(const std::string& action, const char* path) {
     DIR* folder = opendir(path);
     must(folder);
     while (const dirent* entry = readdir(folder)) puts(entry->d_name);
+  } else if (action == "echo") {
+    for (ssize_t size; (size = read(STDIN_FILENO, text, sizeof text)) > 0;) must(write(STDOUT_FILENO, text, size) > 0);
   } else if (action == "link") {
     const ssize_t size = readlink(path, text, sizeof text);
     must(size >= 0);

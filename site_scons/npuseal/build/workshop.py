@@ -14,7 +14,7 @@ from npuseal.graph.ops import patience
 from npuseal.native.programs import ProgramBuilder
 from npuseal.native.sdk import load_sdk
 from npuseal.native.toolchain import Compiler
-from npuseal.sandbox import Bubblewrap, Limits, Sandbox
+from npuseal.sandbox import Bubblewrap, Docker, Engine, Limits, Sandbox
 from npuseal.target import Origin, Target
 from npuseal.tools import Tool
 
@@ -31,12 +31,17 @@ class Workshop:
     records: Path = Path("dist/device-records")  # where a live device's runs are recorded
 
     @cached_property
+    def engine(self) -> Engine | None:
+        return Engine() if self.options.sandbox == Docker.name else None
+
+    @cached_property
     def parts(self) -> Parts:
-        return Parts(*(Compiler(tool, self.options.launcher) for tool in (Tool.GCC_AARCH64, Tool.GCC_X86_64)))
+        tools = (Tool.GCC_AARCH64, Tool.GCC_X86_64)
+        return Parts(*(Compiler(tool, self.options.launcher, self.engine) for tool in tools))
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        return Bubblewrap(self.parts.warden)
+        return Docker(self.parts.warden, self.engine) if self.engine else Bubblewrap(self.parts.warden)
 
     def programs(self, target: Target) -> ProgramBuilder:
         sdk = load_sdk(self.options.sdk, target) if self.options.sdk else self.parts.interface
@@ -53,6 +58,7 @@ class Workshop:
 
     def compiler(self, target: Target) -> Device:
         """Where an NBG is made."""
+        self.require_sandbox_for(target)
         if self.options.compiler:
             from npuseal.sdk.route import qualified_compiler
 
@@ -64,6 +70,12 @@ class Workshop:
         device = self.device(target)
         _require_origin(target, device.origin)
         return device
+
+    def require_sandbox_for(self, target: Target) -> None:
+        """Where the simulator may not compile, an untried compiler does, and no privileged daemon may start it."""
+        if self.options.sandbox == Docker.name and VirtualDevice.origin not in target.origins:
+            hint = "Use the default sandbox, bwrap, on a machine that allows user namespaces."
+            raise BlockedError(f"an NBG for the target {target.name} is never compiled with Docker", hint)
 
     def limits(self, graph: Graph, frames: int = 0) -> Limits:
         """For a compile, or for a run of so many frames. They grow with the graph, unless the user sets them."""

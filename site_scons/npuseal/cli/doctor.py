@@ -12,6 +12,7 @@ import click
 from npuseal.build.options import Options
 from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
+from npuseal.cli.sandbox import sandbox_option
 from npuseal.devices.virtual import QEMU
 from npuseal.errors import BlockedError, NpusealError, RefusedError
 from npuseal.project import Project, home
@@ -48,19 +49,20 @@ def check_tools() -> str:
     return f"{', '.join(present)}: every file is as it was fetched"
 
 
-def check_sandbox() -> str:
+def check_sandbox(name: str) -> str:
     if not _fetched():
         setting = Path("/proc/sys/user/max_user_namespaces")
-        if not setting.exists() or setting.read_text().strip() == "0":
+        if name == Bubblewrap.name and (not setting.exists() or setting.read_text().strip() == "0"):
             raise BlockedError("user namespaces are switched off", Bubblewrap.advice)
         return "not tried, as the tools are not fetched yet"
-    workshop = Workshop(Options())
+    workshop = Workshop(Options(sandbox=name))
     job = Job([*QEMU, "--version"], {"/simulator": workshop.parts.simulator}, Limits(wall_seconds=30))
     if (outcome := workshop.sandbox.run(job)).status != 0:
         raise BlockedError(
             f"QEMU did not start in the sandbox: {outcome.ending}", outcome.stderr.decode(errors="replace")
         )
-    return "QEMU starts under bubblewrap, with the limits and the seccomp filter"
+    other = "" if workshop.engine else "; `--sandbox docker` tries Docker"
+    return f"QEMU starts under {outcome.record['sandbox']}, with the limits and the seccomp filter{other}"
 
 
 def check_project() -> str:
@@ -73,21 +75,20 @@ def _fetched() -> bool:
     return all(tool.receipt.exists() for tool in BUILD_TOOLS)
 
 
-CHECKS: dict[str, Callable[[], str]] = {
-    "machine": check_machine,
-    "home": check_home,
-    "tools": check_tools,
-    "sandbox": check_sandbox,
-    "project": check_project,
-}
-
-
 @click.command()
+@sandbox_option
 @json_option
-def doctor(as_json: bool) -> None:
+def doctor(sandbox: str, as_json: bool) -> None:
     """Check this machine and project; name each cause and its fix."""
+    checks: dict[str, Callable[[], str]] = {
+        "machine": check_machine,
+        "home": check_home,
+        "tools": check_tools,
+        "sandbox": lambda: check_sandbox(sandbox),
+        "project": check_project,
+    }
     results = []
-    for name, check in CHECKS.items():
+    for name, check in checks.items():
         try:
             results.append({"check": name, "ok": True, "found": check(), "fix": ""})
         except NpusealError as error:

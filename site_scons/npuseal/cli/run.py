@@ -13,6 +13,7 @@ from npuseal.build.options import VIRTUAL, Options, check_device
 from npuseal.build.vendor import Logged, require_runnable
 from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
+from npuseal.cli.sandbox import sandbox_option
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError
 from npuseal.project import Project
@@ -37,6 +38,7 @@ PATH = click.Path(path_type=Path)
 @click.option("--replay", type=PATH, help="For stream: answer from this pack, and use no device.")
 @click.option("--image", type=PATH, metavar="DIR", help="Run GRAPH as published in this folder.")
 @click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="The folder in the image.")
+@sandbox_option
 @json_option
 def run(
     subject: str,
@@ -49,6 +51,7 @@ def run(
     replay: Path | None,
     image: Path | None,
     prefix: str,
+    sandbox: str,
     as_json: bool,
 ) -> None:
     """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
@@ -74,7 +77,7 @@ def run(
         title, facts = f"Replayed {replay}; nothing ran", {"recorded on": f"the {recorded.ran_on}"}
         report = {"verdict": "pass", "mode": mode, "replayed": recorded.model_dump()}
     else:
-        modes = _modes(project, runnable, url, image)
+        modes = _modes(project, runnable, Options(device=url, sandbox=sandbox), image)
         work = modes.qualify if mode == "qualify" else partial(getattr(modes, mode), inputs or count)
         folder = project.root / "dist" / "images.evidence" if image else evidence_folder(Path(subject))
         result, evidence, path = witness(modes, mode, work, folder)
@@ -120,8 +123,8 @@ def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
     return frame_files.decode_inputs(runnable.graph, data, source)
 
 
-def _modes(project: Project, runnable: Runnable, url: str, image: Path | None) -> Modes:
-    target, workshop = project.target(runnable.manifest.target), Workshop(Options(device=url), project.device_records)
-    if url != VIRTUAL:
+def _modes(project: Project, runnable: Runnable, options: Options, image: Path | None) -> Modes:
+    target, workshop = project.target(runnable.manifest.target), Workshop(options, project.device_records)
+    if options.device != VIRTUAL:
         require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
     return Modes(runnable, workshop, Logged(workshop.device(target, image), project.root / "build" / "logs"))

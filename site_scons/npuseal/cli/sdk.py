@@ -5,6 +5,7 @@ import datetime as dt
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from rich import filesize
@@ -12,7 +13,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from npuseal import files
+from npuseal.build.options import Options
 from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli.sandbox import sandbox_option
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.project import DEFAULTS, Project
 from npuseal.schema import canonical
@@ -22,6 +25,9 @@ from npuseal.sdk.evidence import Evidence, differences, parse_evidence
 from npuseal.sdk.report import format_report
 from npuseal.sdk.walk import Progress
 from npuseal.target import Target
+
+if TYPE_CHECKING:
+    from npuseal.build.workshop import Workshop
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 PROGRESS_STEP = 1 << 22
@@ -77,18 +83,22 @@ def inspect(
 @target_option
 @click.option("--contract", type=FILE, required=True, help="The reviewed pins to hold it to, with its [source].")
 @click.option("--out", type=FILE, required=True, help="Write the evidence, for `scons compiler=FILE`.")
+@sandbox_option
 @json_option
-def compile_(archive: Path, name: str, contract: Path, out: Path, as_json: bool) -> None:
+def compile_(archive: Path, name: str, contract: Path, out: Path, sandbox: str, as_json: bool) -> None:
     """Inspect a package again and, if it passes, RUN it once in the sandbox: the eighth gate.
 
     Exit status: 0 qualified, 1 refused, 3 blocked.
     """
-    target = Project.here().target(name)
+    from npuseal.build.workshop import Workshop
+
+    target, workshop = Project.here().target(name), Workshop(Options(sandbox=sandbox))
+    workshop.require_sandbox_for(target)
     _require_new(out)
     with _progress(archive, "inspecting") as progress:
         evidence = inspection.inspect(archive, target, contract, progress=progress)
     if evidence.verdict != "blocked":
-        evidence = _eighth_gate(archive, evidence, target)
+        evidence = _eighth_gate(archive, evidence, target, workshop)
     _conclude(evidence, archive, out, as_json=as_json)
 
 
@@ -120,17 +130,15 @@ def verify(record: Path, archive: Path, contract: Path | None, as_json: bool) ->
         print_facts(f"{record} agrees with a new inspection of {archive}{note}", facts)
 
 
-def _eighth_gate(archive: Path, evidence: Evidence, target: Target) -> Evidence:
+def _eighth_gate(archive: Path, evidence: Evidence, target: Target, workshop: "Workshop") -> Evidence:
     from npuseal import policy
     from npuseal.build.load import load_graph
-    from npuseal.build.options import Options
-    from npuseal.build.workshop import Workshop
     from npuseal.elf import parse_elf
     from npuseal.sdk import route
 
     with _progress(archive, "unpacking") as progress:
         route.unpack(archive, evidence, target, progress)
-    shipped, workshop = Project(DEFAULTS), Workshop(Options())  # a project's own fixed_conv is not the fixed one
+    shipped = Project(DEFAULTS)  # a project's own fixed_conv is not the fixed one
     graph = load_graph(shipped, "fixed_conv")
     program = workshop.programs(target).compile_program(graph).binary
     subject = policy.Subject(parse_elf(program, "bin/compile"), target, graph)

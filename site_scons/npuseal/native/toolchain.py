@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from npuseal.errors import RefusedError
 from npuseal.schema import Bytes
@@ -17,10 +18,18 @@ LAUNCHER_SETTINGS = ("CCACHE_", "DISTCC_", "SCCACHE_", "HOME", "XDG_")
 TRIPLES = {Tool.GCC_AARCH64: "aarch64-conda-linux-gnu", Tool.GCC_X86_64: "x86_64-conda-linux-gnu"}
 
 
+class Containers(Protocol):
+    def compile(
+        self, command: Sequence[str], folder: Path, needs: Sequence[Path], environment: Mapping[str, str], seconds: int
+    ) -> tuple[int | None, bytes]:
+        """Run it in `folder`, seeing nothing else but `needs`. Its status (None if it ran out of time) and messages."""
+
+
 @dataclass(frozen=True)
 class Compiler:
     tool: Tool
     launcher: str | None = None
+    containers: Containers | None = None
 
     @property
     def identity(self) -> str:
@@ -39,7 +48,10 @@ class Compiler:
         return require(self.tool) / "bin" / f"{TRIPLES[self.tool]}-{name}"
 
     def build(self, arguments: Sequence[str | Path], inputs: Mapping[str, Bytes | Path], driver: str = "g++") -> bytes:
-        """What the compiler makes in an empty folder, where each input has only the name given here."""
+        """What the compiler makes in an empty folder, where each input has only the name given here.
+
+        Any other file must be among the arguments as a Path, or a container will not have it.
+        """
         with tempfile.TemporaryDirectory(prefix="npuseal-") as name:
             folder = Path(name)
             for relative, content in inputs.items():
@@ -47,13 +59,20 @@ class Compiler:
                     (folder / relative).symlink_to(content)
                 else:
                     (folder / relative).write_bytes(content)
-            status, messages = self._run([str(self.program(driver)), *map(str, arguments), "-o", "output"], folder)
+            command = [str(self.program(driver)), *map(str, arguments), "-o", "output"]
+            needs = [each for each in (require(self.tool), *arguments, *inputs.values()) if isinstance(each, Path)]
+            status, messages = self._run(command, folder, needs)
+            if status is None:
+                raise RefusedError(f"the {self.tool} compiler did not finish in {TIMEOUT_SECONDS} seconds")
             if status != 0:
-                raise RefusedError(f"the {self.tool} compiler failed:\n{messages.strip()[:4000]}")
+                said = messages.decode(errors="replace").strip()[:4000]
+                raise RefusedError(f"the {self.tool} compiler failed:\n{said}")
             return (folder / "output").read_bytes()
 
-    def _run(self, command: list[str], folder: Path) -> tuple[int, str]:
+    def _run(self, command: list[str], folder: Path, needs: list[Path]) -> tuple[int | None, bytes]:
         environment = {"PATH": str(require(self.tool) / "bin"), "TMPDIR": str(folder), "LC_ALL": "C"}
+        if self.containers:
+            return self.containers.compile(command, folder, needs, environment, TIMEOUT_SECONDS)
         if self.launcher:
             environment["PATH"] += os.pathsep + os.environ.get("PATH", os.defpath)
             # By default ccache knows a compiler by its file's time, which differs from machine to machine.
@@ -69,5 +88,5 @@ class Compiler:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            return 1, f"it did not finish in {TIMEOUT_SECONDS} seconds"
-        return result.returncode, result.stderr.decode(errors="replace")
+            return None, b""
+        return result.returncode, result.stderr

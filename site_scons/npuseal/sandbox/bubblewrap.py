@@ -20,7 +20,8 @@ class Bubblewrap(Sandbox):
         "bubblewrap needs unprivileged user namespaces. Allow them with "
         "`sudo sysctl user.max_user_namespaces=15000`; on Ubuntu 23.10 and later also "
         "`kernel.apparmor_restrict_unprivileged_userns=0`, and on older Debian "
-        "`kernel.unprivileged_userns_clone=1`. A container must be started with `--privileged`."
+        "`kernel.unprivileged_userns_clone=1`. A container must be started with `--privileged`. "
+        "Where they must stay forbidden, use Docker: `scons sandbox=docker`, or `--sandbox docker`."
     )
 
     def __init__(self, warden: Path) -> None:
@@ -41,12 +42,11 @@ class Bubblewrap(Sandbox):
             *("--hostname", "npuseal"),
             *("--cap-drop", "ALL", *user),
             *("--as-pid-1", "--die-with-parent", "--new-session", "--clearenv"),
-            *(word for setting in job.environment.items() for word in ("--setenv", *setting)),
             *(word for mount in mounts for word in mount),
             *("--proc", "/proc"),  # the simulator crashes without it
             *("--dir", "/tmp"),  # noqa: S108
             *("--remount-ro", "/"),
-            *("/warden", *job.warden_arguments()),
+            *("/warden", "bare", *job.warden_arguments()),
         ]
 
     @contextlib.contextmanager
@@ -80,7 +80,7 @@ class Bubblewrap(Sandbox):
                 status = None
             out.seek(0)
             err.seek(0)
-            return Outcome(status, out.read(), err.read())
+            return Outcome(status, out.read(), err.read(), record={"sandbox": self.name})
 
 
 def _is_real_root() -> bool:

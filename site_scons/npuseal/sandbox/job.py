@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ WARDEN_FAILED = 125
 
 @dataclass(frozen=True)
 class Job:
-    command: Sequence[str]
+    command: Sequence[str]  # an absolute path, then its arguments
     mounts: Mapping[str, Path]  # read-only, by their place inside; any user must be able to read them
     limits: Limits
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -27,7 +27,8 @@ class Job:
             *(limits.cpu_seconds, limits.memory_mib << 20, limits.processes),
             *(limits.file_mib << 20, limits.files, limits.descriptors),
         )
-        return ["collect" if self.collect else "pass", *map(str, numbers), *self.command]
+        settings = map("=".join, self.environment.items())
+        return ["collect" if self.collect else "pass", *map(str, numbers), *settings, *self.command]
 
 
 class Channel(NamedTuple):
@@ -42,7 +43,8 @@ class Sandbox(ABC):
     advice: str  # how to get this kind of isolation
 
     @abstractmethod
-    def _run(self, job: Job, stdin: bytes) -> Outcome: ...
+    def _run(self, job: Job, stdin: bytes) -> Outcome:
+        """Its record is {"sandbox": the name, then what else identifies this one}."""
 
     @abstractmethod
     def start(self, job: Job) -> AbstractContextManager[Channel]:
@@ -60,4 +62,4 @@ class Sandbox(ABC):
             size, name = data[start:end].decode(errors="backslashreplace").split(" ", 1)
             start = end + 1 + int(size)
             files[name] = data[end + 1 : start]
-        return Outcome(outcome.status, files.pop("stdout", b""), outcome.stderr, files)
+        return replace(outcome, stdout=files.pop("stdout", b""), files=files)

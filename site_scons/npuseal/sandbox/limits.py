@@ -37,7 +37,7 @@ class Outcome:
     stdout: bytes
     stderr: bytes
     files: dict[str, bytes] = field(default_factory=dict)  # what it left under /tmp, by absolute path
-    record: dict[str, Any] = field(default_factory=dict)  # what a live device showed before and after, as JSON
+    record: dict[str, Any] = field(default_factory=dict)  # as JSON: the sandbox, or what a live device showed
 
     @property
     def ending(self) -> str:

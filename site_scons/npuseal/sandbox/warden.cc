@@ -1,8 +1,10 @@
-// The first process in the sandbox. It adds what bubblewrap has no option for, runs one program, and can
+// The first process in the sandbox. It adds what the sandbox has no option for, runs one program, and can
 // hand back what that program left in /tmp.
 //
-//   warden collect|pass CPU MEMORY PROCESSES FILE_SIZE FILE_COUNT DESCRIPTORS PROGRAM [ARGUMENT...]
+//   warden bare|contained collect|pass CPU MEMORY PROCESSES FILE_SIZE FILE_COUNT DESCRIPTORS
+//          [NAME=VALUE...] /PROGRAM [ARGUMENT...]
 //
+// `contained` says that a Docker engine has mounted /tmp and limited the processes, so no user namespace is made.
 // With `collect`, standard output is a series of "SIZE NAME\0BYTES" records, the program's own standard
 // output first. The exit status is the program's, or 128 plus its signal, or 125 if it could not be confined.
 #include <fcntl.h>
@@ -17,6 +19,7 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -85,6 +88,16 @@ void enter_own_namespace(unsigned long file_size, unsigned long file_count) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // changing user cleared it
 }
 
+// Engines differ, and may drop an option without a word.
+void check_container(unsigned long file_size, unsigned long file_count) {
+  struct statfs tmp;
+  must(statfs("/tmp", &tmp) == 0, "reading /tmp");
+  errno = ENOTSUP;
+  must(getuid() == kNobody && getpid() == 1, "starting first, as nobody");
+  must(tmp.f_blocks * tmp.f_bsize == 4 * file_size && tmp.f_files == file_count + 1, "limiting /tmp");
+  must(access("/dev", X_OK) != 0 && access("/sys", X_OK) != 0, "closing /dev and /sys");
+}
+
 void limit(int resource, rlim_t soft, rlim_t grace = 0) {
   rlimit inherited;
   must(getrlimit(resource, &inherited) == 0, "reading a limit");
@@ -131,13 +144,16 @@ int emit_entry(const char* path, const struct stat* status, int, FTW*) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  must(count > 8, "too few arguments");
-  const bool collect = strcmp(arguments[1], "collect") == 0;
+  must(count > 9, "too few arguments");
+  const bool contained = strcmp(arguments[1], "contained") == 0, collect = strcmp(arguments[2], "collect") == 0;
   unsigned long numbers[6];
-  for (int i = 0; i < 6; ++i) numbers[i] = strtoul(arguments[2 + i], nullptr, 10);
+  for (int i = 0; i < 6; ++i) numbers[i] = strtoul(arguments[3 + i], nullptr, 10);
   const auto [cpu, memory, processes, file_size, file_count, descriptors] = numbers;
+  char** command = arguments + 9;
+  clearenv();  // an engine adds variables of its own
+  while (command[1] && **command != '/') putenv(*command++);
 
-  enter_own_namespace(file_size, file_count);
+  (contained ? check_container : enter_own_namespace)(file_size, file_count);
   prctl(PR_SET_DUMPABLE, 0);  // or the program could write our records through /proc/1/fd
   const int output = collect ? memfd_create("stdout", MFD_CLOEXEC) : STDOUT_FILENO;
   const pid_t program = fork();
@@ -147,12 +163,13 @@ int main(int count, char** arguments) {
     limit(RLIMIT_CORE, 0);
     limit(RLIMIT_CPU, cpu, 1);  // the grace turns a bare SIGKILL into SIGXCPU
     limit(RLIMIT_AS, memory);
-    limit(RLIMIT_NPROC, processes + 1);  // we count too
+    // We count too. In a container, so would every process of this user on the machine.
+    if (!contained) limit(RLIMIT_NPROC, processes + 1);
     limit(RLIMIT_FSIZE, file_size);
     limit(RLIMIT_NOFILE, descriptors);
     filter_system_calls();
-    execv(arguments[8], arguments + 8);
-    must(false, arguments[8]);
+    execv(*command, command);
+    must(false, *command);
   }
 
   int status = 0;
