@@ -151,7 +151,7 @@ def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
     )
     cache = Cache(lock, failure)
     reference = cache.export(tool)
-    if tool.receipt.exists():  # its folder was deleted, which Conan's own records do not know
+    if tool.receipt.exists():  # its folder was deleted or half restored, which Conan's own records do not know
         cache.run("remove", f"{reference}:*", "--confirm")
     folder = cache.install(reference, build="missing")
     conan("cache", "clean", "-verror", lock=lock)

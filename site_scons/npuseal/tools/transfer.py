@@ -54,7 +54,7 @@ def restore(path: Path, sha256: str | None = None) -> dict[Tool, bool]:
         for tool, reference in references.items():
             failure = BlockedError(f"{tool} could not be restored; the reason is above", "It is safe to try again.")
             cache = Cache(lock, failure)
-            tool.receipt.unlink(missing_ok=True)  # an old one must not vouch for a half-filled folder
+            files.write(tool.receipt, b"")  # if this is killed, the next fetch must not believe a half-filled folder
             cache.run("cache", "restore", scratch / _member(tool))
             write_receipt(tool, cache.install(reference, build="never"))
     return wanted
