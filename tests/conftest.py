@@ -1,3 +1,4 @@
+import compileall
 import os
 
 import pytest
@@ -5,10 +6,15 @@ from hypothesis import settings
 
 from npuseal.build.options import Options
 from npuseal.build.workshop import Workshop
-from projects import Folder
+from projects import REPOSITORY, Folder
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
+
+
+def pytest_sessionstart():
+    """Hundreds of commands are started, and under PYTHONDONTWRITEBYTECODE each would compile the package again."""
+    compileall.compile_dir(REPOSITORY / "site_scons", quiet=1)
 
 
 def pytest_sessionfinish(session):

@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 
+from npuseal.build.evidence import read_evidence
 from projects import Folder
 
 GRAPH = "graphs/erf_mask/graph.yaml.j2"
 SIM = "toolchains/targets/sim.toml"
-QUALIFY_AND_SEAL = ["qualification.json", "erf_mask-sim.tar"]
+CHECKS = ["compile.json", "run.json", "qualification.json", "library.json", "erf_mask-sim.tar"]
 # From a native x86-64 TIM-VX program that shares no code with npuseal.
 REFERENCE_NBG = "59da84ca43ed1f3168c5c63f14d341f6882c7ca636aa998cc18acc615dd87bc8"
 
@@ -35,8 +36,15 @@ def test_a_parameter_rebuilds_and_the_summary_says_what_was_seen(rebuilt, built)
     assert rebuilt.digest() != built.digest()
 
 
-def test_a_second_build_does_nothing(rebuilt):
-    assert rebuilt.scons("graph=erf_mask").stdout == "scons: `dist/erf_mask-sim.tar' is up to date.\n"
+def test_a_second_build_does_nothing_and_imports_nothing_heavy(rebuilt):
+    result = rebuilt.scons("graph=erf_mask", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.stdout == "scons: `dist/erf_mask-sim.tar' is up to date.\n"
+    assert set(re.findall(r"\| +(npuseal|conan|numpy|pydantic|docker)$", result.stderr, re.MULTILINE)) == {"npuseal"}
+
+
+def test_the_sandbox_is_named_beside_the_bundle(built):
+    evidence = read_evidence(built / "dist/erf_mask-sim.tar.evidence")[0]
+    assert (evidence.bundle, evidence.summary) == (built.digest(), dict.fromkeys(("a1", "a2", "qualify"), "bwrap"))
 
 
 def test_another_checkout_under_other_settings_gives_the_same_digest_and_notices_changes(built, tmp_path):
@@ -50,9 +58,10 @@ def test_another_checkout_under_other_settings_gives_the_same_digest_and_notices
         return ran(checkout.scons("graph=erf_mask"))
 
     assert after(GRAPH, "# A quantised", "# The quantised") == ["graph.json"]
-    assert after("policy/run.toml", '"dup",', '"dup", "pipe",') == ["compile.json", "run.json", *QUALIFY_AND_SEAL]
-    assert after("site_scons/npuseal/native/templates/run.cc.j2", "// graph.nb has", "// It has") == ["compile", "run"]
-    assert len(after("site_scons/npuseal/graph/vectors.py", "SEED = 0x", "SEED = 1 + 0x")) == 8
+    assert after("policy/run.toml", '"dup",', '"dup", "pipe",') == CHECKS
+    programs = ["compile", "run", "libnpuseal_erf_mask.so"]
+    assert after("site_scons/npuseal/native/templates/run.cc.j2", "// graph.nb has", "// It has") == programs
+    assert len(after("site_scons/npuseal/graph/vectors.py", "SEED = 0x", "SEED = 1 + 0x")) == 10
     assert checkout.digest() != built.digest()
 
 
@@ -112,5 +121,5 @@ def test_help_and_clean(rebuilt):
     assert "param.KEY=VALUE" in rebuilt.scons("-h").stdout
     kept = rebuilt.write("dist/notes.txt", "mine")
     rebuilt.scons("-c")
-    assert list((rebuilt / "dist").iterdir()) == [kept]
+    assert set((rebuilt / "dist").iterdir()) == {kept, rebuilt / "dist/erf_mask-sim.tar.evidence"}
     assert not (rebuilt / "build/sim/erf_mask").exists()

@@ -12,12 +12,12 @@ from click.testing import CliRunner
 from browser import chromium
 from bundles import flipped, resealed, verified
 from graphs import UNPINNED
+from npuseal.build.evidence import write_evidence
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.graph.model import Graph, Node, Tensor
 from npuseal.graph.oracle import compare
 from npuseal.report import drawing
-from npuseal.runs.store import write_evidence
 from npuseal.schema import canonical, sha256
 from npuseal.trust.evidence import Evidence
 from projects import Folder
@@ -156,7 +156,7 @@ def test_only_this_bundles_passes_on_a_device_lift_a_caveat(erf, tab):
     record(erf, mode="qualify", comparison=comparison, bundle="0" * 64)
     record(erf, mode="qualify", verdict="failed")
     record(erf, mode="qualify")
-    record(erf, mode="build", record={"sandbox": "docker"})
+    record(erf, mode="build", summary={"sandbox": "docker"})
     tab.open(report(erf))
     assert all(gap in tab.text("#unproven") for gap in ("That it works on hardware", "1 failed run"))
     assert all(fact in tab.text("#evidence") for fact in ("sandboxdocker", "1 file for another digest"))

@@ -11,6 +11,7 @@ import pytest
 
 from bundles import DEFAULTS, flipped, resealed, verified
 from graphs import graph_from, npy
+from npuseal.build.evidence import read_evidence
 from npuseal.build.load import load_graph
 from npuseal.build.vendor import Logged, WrongResultsError
 from npuseal.devices.device import Task
@@ -20,7 +21,6 @@ from npuseal.graph.oracle import Oracle
 from npuseal.runs.frames import decode_inputs, encode_outputs, replay, write_pack
 from npuseal.runs.modes import Modes, Runnable
 from npuseal.runs.readings import fnv1a, judge_bench, judge_soak
-from npuseal.runs.store import read_evidence
 from npuseal.runs.witness import witness
 from npuseal.sandbox import Limits
 from sketches import Sketch

@@ -15,6 +15,7 @@ GRAPH = ("graph.json", "constants.bin")
 VECTORS = ("vectors/inputs.bin", "vectors/expected.bin")
 COMPILER = ("bin/compile", "policy/compile.json")
 NBG = ("graph.nb", "nbg.json")
+RUNS = {"compile": "runs/compile.json", "qualify": "runs/qualify.json"}  # where vendor code ran; never sealed
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,19 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     device = (target, sdk, options.device, options.sandbox, tools, _own_files("devices", "sandbox"), options.limits)
     is_simulated = options.device == VIRTUAL  # what a live device did is never taken from elsewhere
     if options.nbg:
-        get_nbg = [Stage("import_nbg", "import", GRAPH, NBG, (target, _content(options.nbg)))]
+        get_nbg = [Stage("import_nbg", "import", GRAPH, (*NBG, RUNS["compile"]), (target, _content(options.nbg)))]
     else:
         get_nbg = [
             Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
             Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
-            Stage("make_nbg", "compile", (*GRAPH, *COMPILER), NBG, (device, _content(options.compiler)), is_simulated),
+            Stage(
+                "make_nbg",
+                "compile",
+                (*GRAPH, *COMPILER),
+                (*NBG, RUNS["compile"]),
+                (device, _content(options.compiler)),
+                is_simulated,
+            ),
         ]
     return [
         Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
@@ -78,14 +86,14 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
             "qualify",
             "qualify",
             ("graph.json", *VECTORS, "vectors/names.json", *NBG, "bin/run", "policy/run.json"),
-            ("qualification.json", "vectors/observed.bin"),
+            ("qualification.json", "vectors/observed.bin", RUNS["qualify"]),
             device,
             is_simulated,
         ),
         Stage(
             "seal",
             "seal",
-            (*sealed(layout.graph, options), "nbg.json", "qualification.json"),
+            (*sealed(layout.graph, options), "nbg.json", "qualification.json", *RUNS.values()),
             (layout.bundle,),
             (target, sdk, policies, tools),
             is_shared=False,  # so whatever came from the cache is verified here

@@ -8,7 +8,8 @@ from pathlib import Path
 from npuseal import __version__, files, policy
 from npuseal.build import vendor
 from npuseal.build.built import read_built_graph
-from npuseal.build.layout import VECTORS, Layout, sealed
+from npuseal.build.evidence import record_build
+from npuseal.build.layout import RUNS, VECTORS, Layout, sealed
 from npuseal.build.load import load_graph, load_vectors
 from npuseal.build.options import VIRTUAL, Options
 from npuseal.build.workshop import Workshop
@@ -68,6 +69,7 @@ class Stages:
         logged, limits = vendor.Logged(device, self.path("logs")), self.workshop.limits(self.graph)
         data = vendor.compile_twice(logged, self.checked_binary("compile"), limits, self.libraries)
         self.write_nbg(data, f"the NBG from {device.description}", device.origin)
+        self.write(RUNS["compile"], canonical(logged.records))
 
     def import_nbg(self) -> None:
         assert self.options.nbg is not None  # noqa: S101 - or this stage is not declared
@@ -81,6 +83,7 @@ class Stages:
             raise InputError(f"graphs/{self.graph.name}: pins: {mistake.message}", mistake.hint)
         check_import(sha256(data), source, self.graph, self.target)
         self.write_nbg(data, source, "imported")
+        self.write(RUNS["compile"], canonical({}))
 
     def build_run(self) -> None:
         self.write_program("run", self.programs.runner(self.graph, self.read("graph.nb")))
@@ -96,6 +99,7 @@ class Stages:
         self.check_binary("library", self.read("graph.nb"))
 
     def qualify(self) -> None:
+        self.write(RUNS["qualify"], canonical({}))
         observed, record = self.run_vectors(load_json(self.read("vectors/names.json"), "vectors/names.json"))
         self.write("vectors/observed.bin", observed)
         self.write("qualification.json", canonical(record))
@@ -117,6 +121,8 @@ class Stages:
         tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
         data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
         bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
+        runs = {run: record for name in RUNS.values() for run, record in load_json(self.read(name), name).items()}
+        record_build(self.layout.bundle, bundle, runs)
         files.write(self.layout.bundle, data)
         facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": self.advice(claims, shown)}
         return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
@@ -145,6 +151,7 @@ class Stages:
             if self.made.origin != "imported":  # the simulator compiled it, so it could have run it
                 raise RefusedError(error.message) from None
             return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
+        self.write(RUNS["qualify"], canonical(logged.records))
         return outcome.stdout, Qualification(ran_on=place_of(logged.device), vectors=names, comparison=comparison)
 
     def check_binary(self, name: str, nbg: bytes | None = None) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from npuseal import files
@@ -35,9 +35,11 @@ class Logged:
 
     device: Device
     logs: Path
+    records: dict[str, object] = field(default_factory=dict)  # of the sandbox or live device, by run
 
     def execute(self, name: str, task: Task) -> Outcome:
         outcome = self.device.execute(task)
+        self.records[name] = outcome.record
         record = {
             "command": task.command,
             "device": self.device.description,

@@ -9,13 +9,11 @@ from typing import Any
 import jinja2
 
 from npuseal import __version__
-from npuseal.bundle.provenance import leaves
 from npuseal.report import drawing, figures
 from npuseal.report.caveats import caveats
 from npuseal.report.review import Refused, Review
 from npuseal.report.words import count
 from npuseal.text import printable
-from npuseal.trust.evidence import Evidence
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -65,14 +63,8 @@ def _contents(review: Review) -> dict[str, Any]:
         "rules": figures.rule_rows(verified),
         "errors": figures.errors(review.bundle),
         "timings": list(figures.timings(review.evidence)),
-        "runs": [(each, _notes(each)) for each in reversed(review.evidence)],
+        "runs": review.evidence[::-1],
     }
-
-
-def _notes(evidence: Evidence) -> dict[str, object]:
-    """A build's record names its sandbox. A device's is long, and stays in its file."""
-    record = evidence.record if evidence.mode == "build" else {}
-    return {**dict(leaves(record)), **evidence.summary}
 
 
 def _visible(value: object) -> object:

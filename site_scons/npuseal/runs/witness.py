@@ -1,15 +1,14 @@
 """Run one mode once, and keep evidence of however it ends."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from npuseal.build.evidence import now, write_evidence
 from npuseal.build.vendor import WrongResultsError
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError, NpusealError
 from npuseal.runs.modes import Modes, Result
-from npuseal.runs.store import write_evidence
 from npuseal.trust.evidence import Evidence, Mode
 
 NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing about hardware"
@@ -19,7 +18,7 @@ def witness(modes: Modes, mode: Mode, work: Callable[[], Result], folder: Path) 
     device = modes.logged.device
     facts: dict[str, Any] = {
         "bundle": modes.subject.digest,
-        "time": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "time": now(),
         "mode": mode,
         "ran_on": None,
         "device": modes.workshop.options.device,

@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from npuseal import files
 from npuseal.project import Project
 from npuseal.schema import parse_json
 from npuseal.text import MAX_TEXT_BYTES
-from npuseal.trust.evidence import Evidence, require_evidence
+from npuseal.trust.evidence import Evidence, evidence_folder, require_evidence
 
 if TYPE_CHECKING:
+    from npuseal.bundle.seal import Bundle
     from npuseal.bundle.verify import Verified
 
 
@@ -25,6 +27,26 @@ def write_evidence(folder: Path, evidence: Evidence) -> Path:
     path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
     files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
     return path
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def record_build(path: Path, bundle: "Bundle", runs: dict[str, dict[str, Any]]) -> None:
+    """Which sandbox or live device ran the vendor's code. In the bundle, that would change its digest."""
+    places = {run: str(record.get("sandbox") or record.get("url")) for run, record in runs.items()}
+    evidence = Evidence(
+        bundle=bundle.digest,
+        time=now(),
+        mode="build",
+        verdict="pass",
+        ran_on=bundle.manifest.qualification.ran_on,
+        device=", ".join(sorted(set(places.values()))) or "nothing",
+        summary=places,
+        record=runs,
+    )
+    write_evidence(evidence_folder(path), evidence)
 
 
 def approval_grounds(project: Project, verified: "Verified", evidence: Sequence[Evidence]) -> str:
