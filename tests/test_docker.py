@@ -79,6 +79,8 @@ def test_without_user_namespaces_it_builds_the_bundle_that_bubblewrap_does(engin
     project.run(*NO_USER_NAMESPACES, "unshare", "-U", "true", status=1)
     project.run(*NO_USER_NAMESPACES, *BUILD, "-j2")
     assert project.digest() == built.digest()
+    [recorded] = (project / "dist").glob("*.evidence/*.json")
+    assert f"docker {image_id}" in recorded.read_text()
     assert not left(engine)
     command = (sys.executable, "-m", "npuseal", "run", project.bundle(), "qualify", "--json", "--sandbox", "docker")
     evidence = json.loads(project.run(*NO_USER_NAMESPACES, *command).stdout)
