@@ -25,6 +25,8 @@ from pathlib import Path
 
 import atheris
 
+sys.path.insert(0, str(Path(__file__).with_name("support")))
+
 with atheris.instrument_imports(include=["npuseal"]):
     import vendor_packages as vendor
     from binaries import NATIVE, compiled

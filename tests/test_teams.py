@@ -17,7 +17,7 @@ from npuseal.native.toolchain import Compiler
 from npuseal.tools import Tool
 from projects import Folder
 
-WORK = ("graph  ", "c++", "policy ", "compile", "qualify")
+WORK = ("graph  ", "c++", "compile", "qualify")
 
 
 def work_done(result):

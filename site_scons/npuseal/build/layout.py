@@ -60,12 +60,19 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     tools = [tool.pin for tool in BUILD_TOOLS]
     device = (target, sdk, options.device, options.sandbox, tools, _own_files("devices", "sandbox"), options.limits)
     is_simulated = options.device == VIRTUAL  # what a live device did is never taken from elsewhere
+
+    def check(name: str, *reads: str) -> Stage:
+        """Never from the cache: what is run and sealed here is checked here."""
+        return Stage(
+            f"check_{name}", "policy", (*GRAPH, *reads), (f"policy/{name}.json",), (target, policies), is_shared=False
+        )
+
     if options.nbg:
         get_nbg = [Stage("import_nbg", "import", GRAPH, (*NBG, RUNS["compile"]), (target, _content(options.nbg)))]
     else:
         get_nbg = [
             Stage("build_compile", "c++", GRAPH, ("bin/compile", "src/compile.cc"), cross),
-            Stage("check_compile", "policy", (*GRAPH, "bin/compile"), ("policy/compile.json",), (target, policies)),
+            check("compile", "bin/compile"),
             Stage(
                 "make_nbg",
                 "compile",
@@ -79,9 +86,9 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
         Stage("define", "graph", (), (*GRAPH, *VECTORS, "vectors/names.json"), (sources, options.parameters)),
         *get_nbg,
         Stage("build_run", "c++", ("graph.json", "graph.nb"), ("bin/run", "src/run.cc"), cross),
-        Stage("check_run", "policy", (*GRAPH, "graph.nb", "bin/run"), ("policy/run.json",), (target, policies)),
+        check("run", "graph.nb", "bin/run"),
         Stage("build_library", "c++", (*GRAPH, "graph.nb"), (library, header, "src/library.cc"), cross),
-        Stage("check_library", "policy", (*GRAPH, "graph.nb", library), ("policy/library.json",), (target, policies)),
+        check("library", "graph.nb", library),
         Stage(
             "qualify",
             "qualify",

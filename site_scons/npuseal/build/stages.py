@@ -120,7 +120,7 @@ class Stages:
             del members["vectors/observed.bin"]
         tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
         data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
-        bundle = verify(open_bundle(data, shown), self.target, self.project.policy).bundle
+        bundle = verify(open_bundle(data, shown), self.target, self.project.policy, is_own=True).bundle
         runs = {run: record for name in RUNS.values() for run, record in load_json(self.read(name), name).items()}
         record_build(self.layout.bundle, bundle, runs)
         files.write(self.layout.bundle, data)

@@ -30,7 +30,10 @@ class Verified:
     reports: Mapping[str, policy.Report]
 
 
-def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.Policy]) -> Verified:
+def verify(
+    bundle: Bundle, target: Target, policy_named: Callable[[str], policy.Policy], *, is_own: bool = False
+) -> Verified:
+    """`is_own` is for the build that wrote the sealed policy reports itself, and need not write them again."""
     manifest, graph, source = bundle.manifest, bundle.graph, bundle.source
     if manifest.origin not in target.origins:
         accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
@@ -58,7 +61,7 @@ def verify(bundle: Bundle, target: Target, policy_named: Callable[[str], policy.
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
         for name in _libraries(bundle):
             check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
-        reports = {name: _check_binary(bundle, target, name, rules) for name, rules in policies.items()}
+        reports = {name: _check_binary(bundle, target, name, rules, is_own=is_own) for name, rules in policies.items()}
     except InputError as error:  # the bundle was read; what is inside it is refused
         raise RefusedError(error.message, ALTERED) from None
     _check_qualification(bundle)
@@ -83,13 +86,16 @@ def _expected_members(bundle: Bundle) -> set[str]:
     return names
 
 
-def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Policy) -> policy.Report:
+def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Policy, *, is_own: bool) -> policy.Report:
     member = binaries_of(bundle.manifest.graph)[name]
     source = f"{bundle.source}: {member}"
+    sealed = bundle.record(policy.Report, f"policy/{name}.json")
+    passed = (bundle.manifest.files[member], rules.digest, "pass")
+    if is_own and (sealed.binary_sha256, sealed.policy_sha256, sealed.verdict) == passed:
+        return sealed
     elf = parse_elf(bundle.member(member), source)
     report = policy.check(rules, policy.Subject(elf, target, bundle.graph, bundle.member("graph.nb")))
     report.require_pass(source)
-    sealed = bundle.record(policy.Report, f"policy/{name}.json")
     if (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
         raise RefusedError(f"{bundle.source}: policy/{name}.json is no pass for this binary", ALTERED)
     return report

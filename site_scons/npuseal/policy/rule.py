@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from npuseal.elf import Elf
 from npuseal.graph.model import Graph
-from npuseal.policy.code.calls import Code, read_code
+from npuseal.policy.code.calls import Code
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.tables import Tables
 from npuseal.schema import Bytes, Model
@@ -32,7 +32,7 @@ class Subject:
 
     @cached_property
     def code(self) -> Code:
-        return read_code(self.elf, self.abi.vtables)
+        return Code(self.elf, self.abi.vtables)
 
     @cached_property
     def addresses_read(self) -> set[int]:

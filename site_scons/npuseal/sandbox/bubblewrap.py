@@ -4,6 +4,8 @@ import contextlib
 import os
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,19 +67,21 @@ class Bubblewrap(Sandbox):
 
     def _run(self, job: Job, stdin: bytes) -> Outcome:
         # Files, not pipes: the file size limit then bounds the program's output too.
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        with (
+            tempfile.TemporaryFile() as out,
+            tempfile.TemporaryFile() as err,
+            subprocess.Popen(self.command(job), stdin=subprocess.PIPE, stdout=out, stderr=err, env={}) as process,
+        ):
+            # A wait with a timeout polls, and would add up to 50 ms to every run.
+            deadline = time.monotonic() + job.limits.wall_seconds
+            alarm = threading.Timer(job.limits.wall_seconds, process.kill)
+            alarm.start()
             try:
-                status = subprocess.run(
-                    self.command(job),
-                    input=stdin,
-                    stdout=out,
-                    stderr=err,
-                    env={},
-                    timeout=job.limits.wall_seconds,
-                    check=False,
-                ).returncode
-            except subprocess.TimeoutExpired:
-                status = None
+                process.communicate(stdin)
+            finally:
+                alarm.cancel()
+                process.kill()
+            status = None if time.monotonic() >= deadline else process.returncode
             out.seek(0)
             err.seek(0)
             return Outcome(status, out.read(), err.read(), record={"sandbox": self.name})

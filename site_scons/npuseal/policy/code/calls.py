@@ -4,7 +4,6 @@ TIM-VX's methods are virtual, and Graph's offsets coincide with Tensor's. So a v
 its receiver is loaded from a static slot, and every write to that slot is a call that returns one class.
 """
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -14,7 +13,6 @@ from npuseal.policy.code.flow import Flow
 from npuseal.policy.code.listing import R_JUMP_SLOT, Instruction, Listing, evidence
 from npuseal.policy.code.values import Address, Imported, Load, Number, Registers, Sum, This, Value
 from npuseal.policy.report import Finding, UndecidedError
-from npuseal.schema import sha256
 
 # What fills a slot, in the order in which each needs the one before.
 FACTORIES = {
@@ -25,7 +23,6 @@ FACTORIES = {
 CALLBACK = "callback"
 RESULT_REGISTER = 8
 MAX_STRING = 4096
-MAX_REMEMBERED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -172,21 +169,6 @@ class Code:
         for call in self.calls:
             if call.name not in FACTORIES and touches_slot(call.registers.get(0), 1):
                 yield self.finding(f"{call.name} is given a TIM-VX object's slot", call.instruction)
-
-
-_recent: deque[tuple[str, Mapping[str, int], Code]] = deque(maxlen=3)
-
-
-def read_code(elf: Elf, vtables: Mapping[str, int]) -> Code:
-    """A build checks each program before it runs, and again in the bundle. The same bytes need one reading."""
-    if len(elf.data) > MAX_REMEMBERED_BYTES:
-        return Code(elf, vtables)
-    digest = sha256(elf.data)
-    for known, offsets, code in tuple(_recent):
-        if (known, offsets) == (digest, vtables):
-            return code
-    _recent.append((digest, vtables, code := Code(elf, vtables)))
-    return code
 
 
 def _touches(address: Value | None, width: int, start: int, size: int) -> bool:
