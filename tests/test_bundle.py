@@ -9,8 +9,10 @@ from graphs import graph_from
 from nbg_files import TensorSpec, build_nbg
 from npuseal.bundle import archive
 from npuseal.bundle.seal import open_bundle
+from npuseal.bundle.verify import verify
 from npuseal.errors import NpusealError, RefusedError
 from npuseal.nbg.contract import check_nbg
+from npuseal.policy import parse_policy
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,7 @@ def test_a_changed_archive_is_refused(data, change, message):
         ({"bin/extra": b""}, {}, "no place in a bundle: bin/extra"),
         ({"vectors/observed.bin": lambda codes: flipped(codes, 9)}, {}, "do not show a passed qualification"),
         ({"vectors/inputs.bin": b""}, {}, "do not fit its graph"),
-        ({}, {"graph": "other"}, "does not describe this graph"),
+        ({}, {"graph": "erf-mask"}, "does not describe this graph"),
         ({}, {"origin": "no-kernel-sdk"}, "origin is no-kernel-sdk"),
     ],
 )
@@ -126,3 +128,14 @@ def test_an_nbg_is_held_to_its_target_and_graph(change, message):
     assert check_nbg(nbg_with(inputs=[INPUT | {"dims": (481, 1)}]), "n", *contract).product == 0x15
     with pytest.raises(RefusedError, match=message):
         check_nbg(nbg_with(**change), "n", *contract)
+
+
+def test_only_the_build_takes_a_sealed_report_on_trust_and_only_under_the_same_policy(built):
+    bundle, sim = open_bundle(built.bundle().read_bytes(), "b.tar"), DEFAULTS.target("sim")
+    strict = parse_policy([("own.toml", b'[rules.forbidden-strings]\nforbidden = ["libtim-vx"]')])
+    with pytest.raises(RefusedError, match="forbidden-strings"):
+        verify(bundle, sim, lambda _: strict, is_own=True)
+    older = sim.model_copy(update={"abi": sim.abi.model_copy(update={"symbol_versions": {"GLIBC": "2.0"}})})
+    verify(bundle, older, DEFAULTS.policy, is_own=True)
+    with pytest.raises(RefusedError, match="symbol-versions"):
+        verify(bundle, older, DEFAULTS.policy)

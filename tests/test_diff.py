@@ -37,7 +37,7 @@ def test_a_parameter_is_traced_through_the_tensors_the_nbg_and_the_files(built, 
     assert "section 1 (inputs)" in printed
     found = json.loads(copy.npuseal("diff", built.bundle(), copy.bundle(), "--json").stdout)
     assert (found["identical"], found["a"], found["b"]) == (False, built.digest(), copy.digest())
-    assert {each["section"] for each in found["differences"]} == {"manifest", "tensors", "nbg", "files"}
+    assert {each["section"] for each in found["differences"]} == {"manifest", "graph", "tensors", "nbg", "files"}
 
 
 def with_constant(data, values, scales=(1.0, 1.0), offset=0):

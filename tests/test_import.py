@@ -177,7 +177,8 @@ def test_an_imported_bundle_has_no_compiler_and_goes_all_the_way_to_an_image(cop
     bundle = verified(path.read_bytes()).bundle
     assert bundle.manifest.origin == "imported"
     assert not [name for name in bundle.members if "compile" in name]
-    assert [each["name"] for each in json.loads(bytes(bundle.member("provenance.json")))["subject"]] == ["bin/run"]
+    made = [each["name"] for each in json.loads(bytes(bundle.member("provenance.json")))["subject"]]
+    assert made == ["bin/run", "lib/libnpuseal_mask.so"]
     assert re.search("bin/compile +only in A", copy.npuseal("diff", built.bundle(), path).stdout)
     copy.npuseal("keygen", "--out", "k")
     copy.npuseal("trust", "add", "k.pub")

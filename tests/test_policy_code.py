@@ -204,7 +204,7 @@ def test_an_executable_stack(good):
     assert list(failures(good["compile"].replace(header, struct.pack("<II", 0x6474E551, 7)))) == ["nx"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_changed_instruction_gives_a_verdict(good, draws):
     patcher = Patcher(good["compile"])

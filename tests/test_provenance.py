@@ -13,7 +13,7 @@ from npuseal.errors import RefusedError
 from npuseal.tools import BUILD_TOOLS
 from projects import Folder
 
-MADE = ("bin/compile", "bin/run", "graph.nb")
+MADE = ("bin/compile", "bin/run", "graph.nb", "lib/libnpuseal_erf_mask.so")
 
 
 @pytest.fixture(scope="module")

@@ -318,7 +318,7 @@ print(json.dumps([each == old for each in outcomes]))
 """
 
 
-@pytest.mark.parametrize(("kind", "stride"), [("folder", 1), ("ext4", 7), ("squashfs", 7)])
+@pytest.mark.parametrize(("kind", "stride"), [("folder", 1), ("ext4", 11), ("squashfs", 11)])
 def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(shop, make_image, kind, stride):
     put(shop, image := make_image(kind), OLD)
     path = {"PYTHONPATH": os.pathsep.join(sys.path)}

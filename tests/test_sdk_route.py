@@ -203,3 +203,10 @@ def test_a_package_that_changes_after_its_inspection_is_refused(tmp_path):
     package(tmp_path, good_files() | {"more": b"x"})
     with pytest.raises(RefusedError, match="changed after"):
         route.unpack(archive, evidence, WAVE)
+
+
+def test_a_build_compiles_through_it_and_seals_that_origin(qualified):
+    summary = qualified.scons("graph=erf_mask", "target=trial", "compiler=evidence.json").stdout
+    assert "by a qualified host SDK" in summary
+    assert "NOT QUALIFIED" in summary
+    assert "not from no-kernel-sdk" in qualified.scons("graph=erf_mask", "compiler=evidence.json", status=3).stderr
