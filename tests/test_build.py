@@ -110,6 +110,8 @@ def test_headers_that_differ_from_the_target_stop_the_build(project):
         (["graph=erf_mask", "param.bin=3"], "Choose from: bins"),
         (["graph=erf_mask", "limit.cpu=3"], "cpu_seconds"),
         (["graph=erf_mask", "limit.files=-1"], "positive whole number"),
+        (["graph=erf_mask", "device=usb"], "expected virtual, adb"),
+        (["graph=erf_mask", "sandbox=none"], "unknown sandbox"),
         (["graph=erf_mask", "graph=other"], "given twice"),
     ],
 )

@@ -139,3 +139,8 @@ def test_a_comparison_gives_the_count_the_largest_error_and_the_first_place():
         "2 of 962 bytes differ, by at most 7 codes; 2 are over the tolerance, "
         "the first in frame 1 at y[9]: expected 0, found 1"
     )
+
+
+def test_a_refused_item_does_not_make_its_list_too_short():
+    with pytest.raises(InputError, match=r"^[^\n]*shape\[0\][^\n]*$"):
+        graph_from(ERF_MASK.replace("{{ bins }}", "0"))

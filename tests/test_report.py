@@ -228,7 +228,7 @@ def test_a_breach_of_policy_is_refused_until_it_is_waived(erf, tab):
 
 def test_no_page_is_written_from_what_cannot_be_read(erf):
     data = (erf / "b.tar").read_bytes()
-    assert "would replace the bundle" in npuseal(erf, "report", "b.tar", "-o", "./b.tar", status=2)
+    assert "would replace a file that is no page" in npuseal(erf, "report", "b.tar", "-o", "./b.tar", status=2)
     assert "found a folder" in npuseal(erf, "report", "b.tar", "-o", ".", status=2)
     erf.write("b.tar.evidence/torn.json", "{")
     assert not report(erf, status=2).exists()

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,11 @@ def test_a_stream_of_files_is_recorded_and_replayed(run, project):
     assert "nothing ran" in run("stream", "--input", "x.raw", "--output", "y.raw", "--replay", "pack.tar").stdout
     assert (project / "y.raw").read_bytes() == Y[:2].tobytes()
     assert len(read_evidence(project / "b.tar.evidence")) == 1
+    for name in ("b.tar", "x.raw", "./pack.tar", "b.tar.evidence", "x.raw/y"):
+        assert (
+            Path(name).name
+            in run("stream", "--input", "x.raw", "--replay", "pack.tar", "--output", name, status=2).stderr
+        )
     assert "are for stream" in run("soak", "--input", "x.raw", status=2).stderr
 
 

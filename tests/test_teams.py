@@ -53,7 +53,8 @@ def test_an_altered_entry_is_a_miss_and_is_reported_and_mended(warm, project, bu
 
 def test_a_cache_that_cannot_be_written_is_only_a_warning(project, built):
     project.write("cache", "a file")
-    assert "cannot be written" in project.scons("graph=erf_mask", "cache=cache").stderr
+    assert "found a file" in project.scons("graph=erf_mask", "cache=cache", status=2).stderr
+    assert "cannot be written" in project.scons("graph=erf_mask", "cache=cache/inside").stderr
     assert project.digest() == built.digest()
 
 

@@ -146,7 +146,7 @@ def test_what_the_sdk_needs_from_its_own_folder_ships_with_it(workshop, tmp_path
         shutil.copyfile(wrong, lib / "libovx.so")
         with pytest.raises(RefusedError, match=message):
             load_sdk(tmp_path, WAVE)
-    with pytest.raises(InputError, match="found no library"):
+    with pytest.raises(InputError, match="found no headers"):
         load_sdk(tmp_path / "include", WAVE)
 
 

@@ -6,10 +6,16 @@
 #include "npuseal_erf_mask.h"
 
 int main(int count, char **arguments) {
-  if (count != 3) return fprintf(stderr, "usage: mask FOLDER cpu|hybrid|strict\n"), 2;
+  const char *mode = count == 3 ? arguments[2] : "";
   npuseal_options options = {.folder = arguments[1]}; /* the NPU is off until it is asked for */
-  if (strcmp(arguments[2], "hybrid") == 0) options.mode = NPUSEAL_HYBRID;
-  if (strcmp(arguments[2], "strict") == 0) options.mode = NPUSEAL_STRICT;
+  if (strcmp(mode, "hybrid") == 0) {
+    options.mode = NPUSEAL_HYBRID;
+  } else if (strcmp(mode, "strict") == 0) {
+    options.mode = NPUSEAL_STRICT;
+  } else if (strcmp(mode, "cpu") != 0) {
+    fputs("usage: mask FOLDER cpu|hybrid|strict\n", stderr);
+    return 2;
+  }
 
   npuseal_error error = npuseal_erf_mask_open(&options);
   for (int code = 64; code <= 192 && !error; code += 32) {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npuseal.build.workshop import Workshop
 from npuseal.devices.device import Task
-from npuseal.errors import NpusealError
+from npuseal.errors import InputError, NpusealError
 from npuseal.project import Project
 from npuseal.sandbox import Limits
 
@@ -16,6 +16,8 @@ FOLDER = "/opt/npuseal/erf_mask/current"
 
 
 def main(image: Path, mode: str) -> int:
+    if not Path(f"{image}{FOLDER}").is_dir():
+        raise InputError(f"{image}: expected an image with erf_mask published in it, found no {FOLDER}")
     workshop, project = Workshop(), Project.here()
     arguments = [
         *("-std=c99", "-O2", "-Wall", "-Wextra", "-Werror", "mask.c"),

@@ -17,7 +17,7 @@ from typing import Literal, Self, get_args
 import numpy as np
 
 from npuseal.build import vendor
-from npuseal.build.options import SANDBOXES, VIRTUAL, Options, check_device
+from npuseal.build.options import SANDBOXES, VIRTUAL, Options
 from npuseal.build.workshop import Workshop
 from npuseal.bundle.verify import Verified
 from npuseal.devices.device import place_of
@@ -145,10 +145,8 @@ def open(  # noqa: A001 - as in gzip.open
     project: Project | None = None,
 ) -> Session:
     """Verify a bundle under the project's target and policies. `timeout` is for one frame, in seconds."""
-    if sandbox not in SANDBOXES:
-        raise unknown("sandbox", sandbox, SANDBOXES)
     project = project or Project.here()
-    workshop = Workshop(Options(device=check_device(device), sandbox=sandbox), project.device_records)
+    workshop = Workshop(Options(device=device, sandbox=sandbox), project.device_records)
     return Session(project.verified(Path(bundle)), mode, workshop, timeout)
 
 

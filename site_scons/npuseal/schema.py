@@ -50,11 +50,18 @@ def explain(error: ErrorDetails) -> str:
     return f"{expected.replace('Input should be', 'expected')}, found {error['input']!r:.80}"
 
 
+def findings(failure: ValidationError) -> list[ErrorDetails]:
+    """The first ten. Pydantic also calls a list too short when it has refused the items."""
+    errors = failure.errors()[:10]
+    parents = {error["loc"][:end] for error in errors for end in range(len(error["loc"]))}
+    return [error for error in errors if error["type"] != "too_short" or error["loc"] not in parents]
+
+
 def validate(model: type[M], value: object, source: str) -> M:
     try:
         return model.model_validate(value)
     except ValidationError as failure:
-        problems = [(field_path(error["loc"]), explain(error)) for error in failure.errors()[:10]]
+        problems = [(field_path(error["loc"]), explain(error)) for error in findings(failure)]
         raise InputError("\n".join(": ".join(filter(None, (source, *p))) for p in problems)) from None
 
 

@@ -10,7 +10,7 @@ from npuseal.project import Project
 
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
-    "target": ("NAME[,NAME...]", "which chips to build for (default: sim)"),
+    "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
     "compiler": ("FILE", "the evidence of a host SDK that passed `npuseal sdk compile`"),
@@ -48,6 +48,12 @@ class Options:
     cache: Path | None = None
     launcher: str | None = None  # the program's full path
 
+    def __post_init__(self) -> None:
+        if self.sandbox not in SANDBOXES:
+            raise unknown("sandbox", self.sandbox, SANDBOXES)
+        if self.device != VIRTUAL and not self.device.lower().startswith(("adb://", "ssh://")):
+            raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {self.device!r}")
+
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
     """Paths are relative to `folder`."""
@@ -72,7 +78,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         prefix=given.get("prefix"),
         nbg=path("nbg"),
         sdk=path("sdk"),
-        device=check_device(given.get("device", VIRTUAL)),
+        device=given.get("device", VIRTUAL),
         compiler=path("compiler"),
         sandbox=given.get("sandbox", SANDBOXES[0]),
         cache=path("cache"),
@@ -91,19 +97,13 @@ def describe_options(project: Project) -> str:
     return "\n".join(["Usage: scons [publish] graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
 
 
-def check_device(url: str) -> str:
-    if url != VIRTUAL and not url.lower().startswith(("adb://", "ssh://")):
-        raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {url!r}")
-    return url
-
-
 def _check_together(options: Options) -> None:
-    if options.sandbox not in SANDBOXES:
-        raise unknown("sandbox", options.sandbox, SANDBOXES)
     if options.launcher and options.sandbox == "docker":
         raise InputError("launcher= names a program of this machine, which no container has", "Keep one of them.")
     if options.nbg and options.compiler:
         raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
+    if options.cache and options.cache.is_file():
+        raise InputError(f"cache=: expected a folder, found a file at {options.cache}")
     if options.sdk and not options.sdk.is_dir():
         raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
 

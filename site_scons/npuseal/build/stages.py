@@ -130,6 +130,8 @@ class Stages:
     def advice(self, claims: Claims, bundle: str) -> str:
         if self.target.needs_sdk and not self.libraries:
             return "build it with sdk=DIR: this bundle cannot be run or approved"
+        if not claims.qualification.vectors:
+            return f"add vectors to graphs/{claims.graph}/vectors and build again: until then it cannot be approved"
         if self.target.needs_device_evidence or not claims.qualification.ran_on:
             url = "URL" if self.options.device == VIRTUAL else self.options.device
             return f"npuseal run {bundle} qualify --device {url}, then npuseal approve"

@@ -7,7 +7,7 @@ import sys
 import click
 
 from npuseal import __version__
-from npuseal.errors import InputError, NpusealError
+from npuseal.errors import InputError, NpusealError, unknown
 from npuseal.startup import hurry
 from npuseal.text import format_facts, printable
 
@@ -55,7 +55,7 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
-            ctx.fail(f"unknown command {cmd_name!r}. Choose from: {', '.join(COMMANDS)}.")
+            ctx.fail(str(unknown("command", cmd_name, COMMANDS)))
         command: click.Command = getattr(importlib.import_module(f".{COMMANDS[cmd_name]}", __name__), cmd_name)
         return command
 

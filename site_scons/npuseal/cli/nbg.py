@@ -46,6 +46,8 @@ def _to_graph(project: Project, name: str, data: bytes, file: Path, parsed: Nbg)
     from npuseal.nbg.contract import write_contract
 
     path, text = project.root / "graphs" / name / GRAPH_FILE, write_contract(data, str(file)).encode()
+    if name == "all":
+        raise InputError("graph=all means every graph", "Choose another name; nothing was written.")
     if name in project.graphs() or os.path.lexists(path):
         raise InputError(f"there is already a graph named {name}", "Choose another name; nothing was written.")
     try:  # this holds the name to its rules, too

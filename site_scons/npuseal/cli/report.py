@@ -20,11 +20,16 @@ def report(bundle: Path, output: Path) -> None:
 
     if output.exists() and not output.is_file():
         raise InputError(f"{output}: expected a file for the page, found a folder or device", "Try -o report.html.")
-    if output.exists() and bundle.exists() and output.samefile(bundle):
-        raise InputError(f"{output}: the page would replace the bundle", "Try -o report.html.")
+    if output.exists() and output.stat().st_size and not _is_page(output):
+        raise InputError(f"{output}: the page would replace a file that is no page", "Try -o report.html.")
     found = review(Project.here(), bundle)
     files.write(output, page(found).encode())
     if isinstance(found, Refused):
         raise RefusedError(found.error.message, f"{found.error.hint}\nWrote {output}, which says so.".lstrip())
     approval = f"would refuse it: {found.obstacle.message}" if found.obstacle else f"would take it: {found.grounds}"
     print_facts(f"Wrote {output}", {"sha256": found.bundle.digest, "verdict": found.headline, "approve": approval})
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(14).lower() == b"<!doctype html"

@@ -2,6 +2,7 @@
 
 import posixpath
 import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -9,7 +10,7 @@ from typing import get_args
 import click
 
 from npuseal import files
-from npuseal.build.options import VIRTUAL, Options, check_device
+from npuseal.build.options import VIRTUAL, Options
 from npuseal.build.vendor import Logged, require_runnable
 from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
@@ -55,7 +56,7 @@ def run(
     as_json: bool,
 ) -> None:
     """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
-    is_live = check_device(url) != VIRTUAL
+    options, is_live = Options(device=url, sandbox=sandbox), url != VIRTUAL
     mistakes = {
         "--input, --output, --pack and --replay are for stream": mode != "stream"
         and (source or output or pack or replay),
@@ -67,6 +68,7 @@ def run(
     }
     for message in filter(mistakes.get, mistakes):
         raise InputError(message)
+    _check_destinations([output, pack], [None if image else subject, source, replay])
     project = Project.here()
     runnable = _published(project, image, prefix, subject) if image else _sealed(project, Path(subject))
     graph, count = runnable.graph, frames or FRAMES.get(mode, 0)
@@ -77,7 +79,7 @@ def run(
         title, facts = f"Replayed {replay}; nothing ran", {"recorded on": f"the {recorded.ran_on}"}
         report = {"verdict": "pass", "mode": mode, "replayed": recorded.model_dump()}
     else:
-        modes = _modes(project, runnable, Options(device=url, sandbox=sandbox), image)
+        modes = _modes(project, runnable, options, image)
         work = modes.qualify if mode == "qualify" else partial(getattr(modes, mode), inputs or count)
         folder = project.root / "dist" / "images.evidence" if image else evidence_folder(Path(subject))
         result, evidence, path = witness(modes, mode, work, folder)
@@ -97,7 +99,19 @@ def run(
     if as_json:
         print_json(report)
     else:
+        facts |= {label: str(name) for label, name in (("output", output), ("pack", pack)) if name}
         click.echo(format_facts(title, facts), err=output == "-")
+
+
+def _check_destinations(written: Sequence[str | Path | None], read: Sequence[str | Path | None]) -> None:
+    """Before anything runs, since a run on a device is not to be repeated lightly."""
+    taken = {Path(name).resolve() for name in read if name and name != "-"}
+    for path in (Path(name) for name in written if name and name != "-"):
+        if path.resolve() in taken:
+            raise InputError(f"{path} would be written over a file that this run needs", "Choose another name.")
+        if (path.exists() and not path.is_file()) or any(parent.is_file() for parent in path.parents):
+            raise InputError(f"{path}: expected a place for a file, found a folder, device or file in the way")
+        taken.add(path.resolve())
 
 
 def _sealed(project: Project, path: Path) -> Runnable:

@@ -12,7 +12,7 @@ from ruamel.yaml.error import YAMLError
 from npuseal.errors import InputError
 from npuseal.graph.definition import FieldError
 from npuseal.graph.render import Rendered
-from npuseal.schema import M, explain, field_path
+from npuseal.schema import M, explain, field_path, findings
 
 MAX_DEPTH = 32
 MAX_VALUES = 300_000  # counts what aliases repeat
@@ -53,7 +53,7 @@ class Document:
         try:
             return model.model_validate(value)
         except ValidationError as failure:
-            errors = [self.error(location + error["loc"], explain(error)) for error in failure.errors()[:10]]
+            errors = [self.error(location + error["loc"], explain(error)) for error in findings(failure)]
             raise InputError("\n".join(error.message for error in errors)) from None
 
     def _plain(self, node: nodes.Node, location: Location) -> Any:  # noqa: ANN401

@@ -27,10 +27,11 @@ def load_sdk(folder: Path, target: Target) -> Sdk:
     """What TIM-VX needs from its own folder ships with it. The device must have the rest."""
     include = folder / "include"
     home = next((folder / name for name in ("lib", "lib64") if (folder / name / TIM_VX).exists()), None)
-    if home is None or not (include / "tim/vx/context.h").exists():
+    has_headers = (include / "tim/vx/context.h").exists()
+    if home is None or not has_headers:
         raise InputError(
             f"sdk=: expected include/tim/vx/context.h and lib/{TIM_VX} in {folder}, "
-            f"found no {'headers' if home else 'library'}",
+            f"found no {'library' if has_headers else 'headers'}",
             "Give the folder that TIM-VX's AArch64 build was installed to.",
         )
     shipped, wanted = {}, [TIM_VX]

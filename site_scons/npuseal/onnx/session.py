@@ -11,7 +11,7 @@ from typing import Literal, Self, get_args
 import onnxruntime
 
 from npuseal import runtime
-from npuseal.build.options import VIRTUAL, Options, check_device
+from npuseal.build.options import SANDBOXES, VIRTUAL, Options
 from npuseal.build.workshop import Workshop
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.graph.model import Array
@@ -88,6 +88,7 @@ def open(  # noqa: A001 - as in gzip.open
     *,
     bundles: Sequence[File] | None = None,
     trust: File | None = None,
+    sandbox: str = SANDBOXES[0],
     timeout: float | None = None,
     options: onnxruntime.SessionOptions | None = None,
     project: Project | None = None,
@@ -96,7 +97,8 @@ def open(  # noqa: A001 - as in gzip.open
     if mode not in get_args(Mode):
         raise unknown("mode", mode, get_args(Mode))
     project = project or Project.here()
-    chip, workshop = project.target(target), Workshop(Options(device=check_device(device)), project.device_records)
+    chip = project.target(target)
+    workshop = Workshop(Options(device=device, sandbox=sandbox), project.device_records)
     source, paths = Source.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
     placement = Placement(source, load_offers(project, target, paths, Path(trust) if trust else None))
     report, options = audit(placement, chip), options or _unfused()

@@ -76,7 +76,11 @@ def compile_once(
         stderr=_output(outcome.stderr),
         files={path: _pin(data) for path, data in outcome.files.items()},
     )
-    ledger = Ledger(compiler_calls=1, nbgs_generated=sum(data.startswith(MAGIC) for data in outcome.files.values()))
+    ledger = Ledger(
+        compiler_calls=1,
+        container_runs=int(sandbox.name == "docker"),
+        nbgs_generated=sum(data.startswith(MAGIC) for data in outcome.files.values()),
+    )
     verdict = verdict_of(gates)
     wanted = request(target) if verdict == "blocked" else None
     return evidence.model_copy(

@@ -52,7 +52,10 @@ def require_evidence(verified: "Verified", evidence: Sequence[Evidence] = (), pi
     for each in own:
         if (each.mode, each.verdict, each.ran_on) == ("qualify", "pass", "device") and each.comparison:
             return f"on {each.device}, at {each.time}: {each.comparison.describe()}"
-    hint = f"Run `npuseal run {bundle.source} qualify --device URL` on the hardware."
+    run = f"Run `npuseal run {bundle.source} qualify --device URL` on the hardware."
+    hint = (
+        run if manifest.qualification.vectors else f"Add vectors to graphs/{manifest.graph}/vectors, and build again."
+    )
     if not target.needs_device_evidence:
         if manifest.qualification.ran_on is None:
             found = f"expected a qualified bundle, found one that never ran: {manifest.qualification.reason}"
