@@ -6,6 +6,7 @@ its receiver is loaded from a static slot, and every write to that slot is a cal
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from npuseal.elf import Elf
 from npuseal.policy.code import values
@@ -20,6 +21,7 @@ FACTORIES = {
     "Context::CreateGraph": "Graph",
     "Graph::CreateTensor": "Tensor",
 }
+LOADS = {"ldr", "ldur", "ldp", "ldrb", "ldrh", "ldar"}
 CALLBACK = "callback"
 RESULT_REGISTER = 8
 MAX_STRING = 4096
@@ -44,6 +46,12 @@ class Code:
         self._methods = {(name.partition("::")[0], offset): name for name, offset in vtables.items()}
         self._slots: dict[int, str] = {}
         self.doubts: list[Finding] = []
+        self._reached = [(self.flow.listing.instructions[at], known) for at, known in sorted(self.flow.before.items())]
+        self._branches = [
+            (each, known)
+            for each, known in self._reached
+            if each.target is not None or each.is_indirect or each.is_return or each.mnemonic == ".byte"
+        ]
         for factory, made in FACTORIES.items():
             for call in self._find_calls()[0]:
                 if call.name == factory:
@@ -82,8 +90,8 @@ class Code:
 
     def _find_calls(self) -> tuple[list[Call], list[Instruction]]:
         listing, calls, unexplained = self.flow.listing, [], []
-        for address, registers in sorted(self.flow.before.items()):
-            instruction, is_live = listing.instructions[address], address in self.flow.live
+        for instruction, registers in self._branches:
+            is_live = instruction.address in self.flow.live
             name = listing.stubs.get(instruction.target or -1)
             if instruction.is_indirect:
                 is_plain = instruction.mnemonic in {"br", "blr"}
@@ -120,22 +128,23 @@ class Code:
         ):
             return False
         stores = []
-        for each, registers in self._stores():
-            if _touches(values.accessed(each, registers), values.width_of(each), variable, 8):
-                is_whole = each.mnemonic == "str" and values.accessed(each, registers) == Address(frozenset({variable}))
+        for each, registers, place in self._stores:
+            if _touches(place, values.width_of(each), variable, 8):
+                is_whole = each.mnemonic == "str" and place == Address(frozenset({variable}))
                 value = values.read(registers, each.operands[0])
                 stores.append(is_whole and isinstance(value, Load) and _is_field(value.address))
         return bool(stores) and all(stores) and variable not in self.flow.listing.relocations
 
-    def _stores(self) -> Iterator[tuple[Instruction, Registers]]:
-        """Every instruction that may write something other than zero to memory."""
-        for address, registers in sorted(self.flow.before.items()):
-            each = self.flow.listing.instructions[address]
-            is_load = each.mnemonic in {"ldr", "ldur", "ldp", "ldrb", "ldrh", "ldar"}
-            stored = [operand for operand in each.operands if not operand.startswith("[")]
-            is_clearing = each.mnemonic in values.PLAIN_STORES and set(stored) <= {"xzr", "wzr"}
-            if not is_load and not is_clearing:
-                yield each, registers
+    @cached_property
+    def _stores(self) -> list[tuple[Instruction, Registers, Address]]:
+        """Every instruction that may write something other than zero to static memory."""
+        stores = []
+        for each, registers in self._reached:
+            if each.mnemonic not in LOADS and isinstance(place := values.accessed(each, registers), Address):
+                stored = {operand for operand in each.operands if not operand.startswith("[")}
+                if not (each.mnemonic in values.PLAIN_STORES and stored <= {"xzr", "wzr"}):
+                    stores.append((each, registers, place))
+        return stores
 
     def _method(self, receiver: Value, offset: int) -> str | None:
         match receiver:
@@ -163,8 +172,8 @@ class Code:
         def touches_slot(address: Value | None, width: int) -> bool:
             return any(_touches(address, width, slot, 16) for slot in self._slots)
 
-        for each, registers in self._stores():
-            if touches_slot(values.accessed(each, registers), values.width_of(each)):
+        for each, _, place in self._stores:
+            if touches_slot(place, values.width_of(each)):
                 yield self.finding("this store changes a TIM-VX object's slot", each)
         for call in self.calls:
             if call.name not in FACTORIES and touches_slot(call.registers.get(0), 1):

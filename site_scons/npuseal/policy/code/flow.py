@@ -81,7 +81,9 @@ class Flow:
 
     def _merge(self, address: int, registers: Registers) -> bool:
         """Whether that told us anything new."""
-        if (known := self.before.get(address)) is not None:
+        if (known := self.before.get(address)) == registers:
+            return False
+        if known is not None:
             registers = {each: value for each in known if (value := join(known[each], registers.get(each)))}
         self.before[address] = registers
         return registers != known

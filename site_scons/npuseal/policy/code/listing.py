@@ -23,15 +23,10 @@ class Instruction(NamedTuple):
     address: int
     mnemonic: str
     operands: list[str]
+    target: int | None  # where a direct branch or call goes
 
     def __str__(self) -> str:
         return f"{self.mnemonic} {', '.join(self.operands)}".strip()
-
-    @property
-    def target(self) -> int | None:
-        """Where a direct branch or call goes."""
-        is_direct = self.mnemonic in {"b", "bl"} or self.mnemonic.startswith(CONDITIONAL)
-        return int(self.operands[-1].lstrip("#"), 0) if is_direct else None
 
     @property
     def is_call(self) -> bool:
@@ -50,7 +45,8 @@ def disassemble(code: bytes, address: int) -> Iterator[Instruction]:
     decoder = capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
     decoder.skipdata = True
     for place, _, mnemonic, operands in decoder.disasm_lite(code, address):
-        yield Instruction(place, mnemonic, OPERAND.findall(operands))
+        parts, is_direct = OPERAND.findall(operands), mnemonic in {"b", "bl"} or mnemonic.startswith(CONDITIONAL)
+        yield Instruction(place, mnemonic, parts, int(parts[-1].lstrip("#"), 0) if is_direct else None)
 
 
 def evidence(elf: Elf, message: str, address: int, instruction: object) -> Finding:

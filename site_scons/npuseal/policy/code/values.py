@@ -88,7 +88,7 @@ def number_of(operand: str) -> int | None:
 def read(registers: Registers, operand: str) -> Value | None:
     if operand in {"xzr", "wzr"}:
         return ZERO
-    if IMMEDIATE.fullmatch(operand):
+    if operand.startswith("#") and IMMEDIATE.fullmatch(operand):
         return Number(frozenset({int(operand[1:], 0)}))
     value = registers.get(register) if (register := number_of(operand)) is not None else None
     if operand.startswith("w"):
