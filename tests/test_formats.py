@@ -4,7 +4,6 @@ import hashlib
 import json
 import lzma
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -43,8 +42,7 @@ def test_its_approval_and_trust_file_still_publish_it(stored):
 
 def test_a_published_image_passes_an_audit(stored):
     stored.npuseal("image", "new", "root")
-    with tarfile.open(stored / "published.tar.xz") as published:
-        published.extractall(stored / "root", filter="fully_trusted")
+    stored.run("tar", "-xpf", "published.tar.xz", "-C", "root")
     assert "erf_mask" in stored.npuseal("audit", "root").stdout
 
 
