@@ -49,6 +49,7 @@ __attribute__((constructor)) static void look(void) {
   for (char **each = environ; *each; ++each) fprintf(stderr, "%s\\n", *each);
 }
 """
+NBG_FILE = "/tmp/npuseal-compile/a1/graph.nb"
 COMPILE = ("sdk", "compile", "--contract", "contract.toml", "--out", "evidence.json")
 
 
@@ -94,7 +95,7 @@ def test_the_compile_is_recorded_and_counted(qualified):
     evidence, attempt = qualified.evidence, qualified.evidence.attempt
     assert (evidence.verdict, attempt.status) == ("qualified", 0)
     assert {key: count for key, count in evidence.ledger if count} == {"compiler_calls": 1, "nbgs_generated": 1}
-    assert attempt.files[route.NBG_FILE].size > 1000
+    assert attempt.files[NBG_FILE].size > 1000
     assert "profile: chipModel = 0x8000;" in attempt.stderr.text
     assert "VIV_GPU_FILE=" in attempt.stderr.text
     assert "VSIMULATOR_CONFIG" not in attempt.stderr.text
@@ -119,16 +120,16 @@ def test_the_route_compiles_and_status_0_alone_is_not_enough(qualified, workshop
     device, program = compiler(qualified / "evidence.json", target, workshop), workshop.programs(target)
     nbg = compile_twice(Logged(device, tmp_path), program.compile_program(graph).binary, workshop.limits(graph))
     assert (device.origin, check_nbg(nbg, "", graph, target).product) == ("no-kernel-sdk", 0x10000020)
-    assert sha256(nbg) == qualified.evidence.attempt.files[route.NBG_FILE].sha256
+    assert sha256(nbg) == qualified.evidence.attempt.files[NBG_FILE].sha256
 
-    good = Outcome(0, b"", b"", {route.NBG_FILE: nbg})
+    good = Outcome(0, b"", b"", {NBG_FILE: nbg})
     assert route.judge_compile(good, graph, target).status == "pass"
     for outcome, judged_for, finding in [
         (good, WAVE, "expected product 0x1000000e"),
         (replace(good, status=None), target, "wall-time"),
         (replace(good, files={}), target, "alone"),
         (replace(good, files=good.files | {"/tmp/more": b""}), target, "alone"),
-        (replace(good, files={route.NBG_FILE: nbg[:-100]}), target, "the NBG"),
+        (replace(good, files={NBG_FILE: nbg[:-100]}), target, "the NBG"),
     ]:
         gate = route.judge_compile(outcome, graph, judged_for)
         assert (gate.status, finding in gate.findings[0]) == ("fail", True)

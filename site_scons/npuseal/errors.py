@@ -40,6 +40,10 @@ class BlockedError(NpusealError):
     verdict = "blocked"
 
 
+def as_ours(failure: NpusealError | OSError) -> NpusealError:
+    return failure if isinstance(failure, NpusealError) else InputError(str(failure))
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     choices = sorted(valid)
     guess = "".join(f"Did you mean {match}? " for match in get_close_matches(name, choices, n=1))

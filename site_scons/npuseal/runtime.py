@@ -107,8 +107,7 @@ class Session:
     def _start(self, verified: Verified, workshop: Workshop) -> None:
         """The runner must answer one sealed vector rightly before it is given a frame of the caller's."""
         bundle, graph = verified.bundle, self.graph
-        if workshop.options.device != VIRTUAL:
-            vendor.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
+        workshop.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
         if not bundle.manifest.qualification.vectors:
             raise BlockedError(f"{graph.name} has no vectors to try its runner on")
         device = workshop.device(verified.target)

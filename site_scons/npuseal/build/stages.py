@@ -63,8 +63,7 @@ class Stages:
         self.check_binary("compile")
 
     def make_nbg(self) -> None:
-        if self.options.device != VIRTUAL:
-            vendor.require_runnable(self.target, has_sdk=bool(self.libraries))
+        self.workshop.require_runnable(self.target, has_sdk=bool(self.libraries))
         device = self.workshop.compiler(self.target)
         logged, limits = vendor.Logged(device, self.path("logs")), self.workshop.limits(self.graph)
         data = vendor.compile_twice(logged, self.checked_binary("compile"), limits, self.libraries)
@@ -142,7 +141,7 @@ class Stages:
         is_simulated = self.options.device == VIRTUAL
         if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names, is_simulated=is_simulated):
             return b"", Qualification(ran_on=None, reason=reason, vectors=names)
-        vendor.require_runnable(self.target, has_sdk=is_simulated or bool(self.libraries))
+        self.workshop.require_runnable(self.target, has_sdk=bool(self.libraries))
         logged = vendor.Logged(self.workshop.device(self.target), self.path("logs"))
         members = {name: self.read(name) for name in ("graph.nb", *VECTORS)}
         members |= {"bin/run": self.checked_binary("run"), **self.libraries}

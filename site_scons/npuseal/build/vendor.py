@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from npuseal import files
-from npuseal.devices.device import COMPILE_ROOT, Device, Task
+from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Comparison, compare
@@ -76,10 +76,10 @@ def compile_twice(
     def attempt(name: str) -> bytes:
         task = Task({"bin/compile": program, **(libraries or {})}, ["bin/compile", f"--{name}"], limits, fetch=True)
         outcome = logged.execute(name, task)
-        scratch, expected = f"{COMPILE_ROOT}/{name}-scratch/", f"{COMPILE_ROOT}/{name}/graph.nb"
-        if (found := sorted(path for path in outcome.files if not path.startswith(scratch))) != [expected]:
-            raise logged.failure(name, task, outcome, f"expected it to write {expected} alone, found {found}")
-        return outcome.files[expected]
+        try:
+            return nbg_written(outcome, name)
+        except RefusedError as error:
+            raise logged.failure(name, task, outcome, error.message) from None
 
     if logged.device.is_exclusive:  # one graph at a time, and nothing more after a failure
         first, second = map(attempt, ("a1", "a2"))
@@ -105,14 +105,6 @@ def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str], *
     if not names:
         return f"the contract has no vectors in graphs/{graph.name}/vectors"
     return None
-
-
-def require_runnable(target: Target, *, has_sdk: bool) -> None:
-    if target.needs_sdk and not has_sdk:
-        raise BlockedError(
-            f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
-            "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.",
-        )
 
 
 def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: bytes = b"") -> Task:

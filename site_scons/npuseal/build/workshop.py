@@ -71,6 +71,14 @@ class Workshop:
         _require_origin(target, device.origin)
         return device
 
+    def require_runnable(self, target: Target, *, has_sdk: bool) -> None:
+        """The virtual device brings its own TIM-VX. A live one may not."""
+        if self.options.device != VIRTUAL and target.needs_sdk and not has_sdk:
+            raise BlockedError(
+                f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
+                "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.",
+            )
+
     def require_sandbox_for(self, target: Target) -> None:
         """Where the simulator may not compile, an untried compiler does, and no privileged daemon may start it."""
         if self.options.sandbox == Docker.name and VirtualDevice.origin not in target.origins:

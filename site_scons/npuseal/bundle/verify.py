@@ -16,7 +16,6 @@ from npuseal.graph.oracle import compare
 from npuseal.members import binaries_of, header_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
-from npuseal.schema import sha256
 from npuseal.target import Target
 
 
@@ -42,9 +41,7 @@ def verify(
         raise RefusedError(
             f"{source}: it was qualified on the simulator, which the target {target.name} does not accept"
         )
-    if manifest.origin == "imported":
-        check_import(sha256(bundle.member("graph.nb")), f"{source}: graph.nb", graph, target)
-    elif graph.is_contract:
+    if graph.is_contract and manifest.origin != "imported":
         raise RefusedError(
             f"{source}: its origin is {manifest.origin}, but a bare contract cannot be compiled", ALTERED
         )
@@ -55,6 +52,8 @@ def verify(
         name: policy_named(name) for name, member in binaries_of(bundle.manifest.graph).items() if member in expected
     }
     try:
+        if manifest.origin == "imported":
+            check_import(manifest.files["graph.nb"], f"{source}: graph.nb", graph, target)
         check_stored(graph)
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):

@@ -7,7 +7,7 @@ import sys
 import click
 
 from npuseal import __version__
-from npuseal.errors import InputError, NpusealError, unknown
+from npuseal.errors import NpusealError, as_ours, unknown
 from npuseal.startup import hurry
 from npuseal.text import format_facts, printable
 
@@ -66,7 +66,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except (NpusealError, OSError) as failure:
-            error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
+            error = as_ours(failure)
             if wants_json:
                 print_json({"verdict": error.verdict, "message": error.message, "hint": error.hint})
             click.echo(printable(f"npuseal: {error.verdict}: {error}"), err=True)

@@ -11,7 +11,7 @@ import click
 
 from npuseal import files
 from npuseal.build.options import VIRTUAL, Options
-from npuseal.build.vendor import Logged, require_runnable
+from npuseal.build.vendor import Logged
 from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
 from npuseal.cli.sandbox import sandbox_option
@@ -139,6 +139,5 @@ def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
 
 def _modes(project: Project, runnable: Runnable, options: Options, image: Path | None) -> Modes:
     target, workshop = project.target(runnable.manifest.target), Workshop(options, project.device_records)
-    if options.device != VIRTUAL:
-        require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
+    workshop.require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
     return Modes(runnable, workshop, Logged(workshop.device(target, image), project.root / "build" / "logs"))

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from npuseal.errors import RefusedError
 from npuseal.sandbox import Channel, Limits, Outcome
 from npuseal.schema import Bytes
 from npuseal.target import Origin
@@ -42,3 +43,11 @@ class Device(Protocol):
 def place_of(device: Device) -> Literal["simulator", "device"]:
     """Where a result from this device may be said to have been obtained."""
     return "device" if device.origin == "device" else "simulator"
+
+
+def nbg_written(outcome: Outcome, attempt: str) -> bytes:
+    """The NBG of `bin/compile --ATTEMPT`, which must have left nothing else outside its scratch folder."""
+    scratch, expected = f"{COMPILE_ROOT}/{attempt}-scratch/", f"{COMPILE_ROOT}/{attempt}/graph.nb"
+    if (found := sorted(path for path in outcome.files if not path.startswith(scratch))) != [expected]:
+        raise RefusedError(f"expected it to write {expected} alone, found {found}")
+    return outcome.files[expected]

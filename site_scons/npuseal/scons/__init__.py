@@ -13,7 +13,7 @@ from SCons.Errors import BuildError
 from npuseal import files
 from npuseal.build.layout import Layout, Stage, own_code, stages
 from npuseal.build.options import Options, describe_options, parse_options
-from npuseal.errors import InputError, NpusealError
+from npuseal.errors import InputError, NpusealError, as_ours
 from npuseal.project import Project
 from npuseal.startup import hurry
 from npuseal.text import printable
@@ -37,7 +37,7 @@ def configure(arguments: Iterable[tuple[str, str]]) -> None:
     try:
         _declare(project, _options(project, arguments))
     except (NpusealError, OSError) as failure:
-        error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
+        error = as_ours(failure)
         sys.stderr.write(f"npuseal: {error.verdict}: {error}\n")
         Script.Exit(error.exit_status)
 
@@ -142,7 +142,7 @@ class _Work:
         try:
             summary = self._function()
         except (NpusealError, OSError) as failure:
-            error = failure if isinstance(failure, NpusealError) else InputError(str(failure))
+            error = as_ours(failure)
             text = f"{error.verdict}: {error}"
             if self._bundle and self._bundle.exists():
                 text += f"\ndist/{self._bundle.name} is from an earlier build."

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from npuseal import files
-from npuseal.devices.device import COMPILE_ROOT, Device, Task
+from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.devices.simulator import Parts
 from npuseal.devices.virtual import PROFILE, NoKernelSdk
 from npuseal.errors import BlockedError, NpusealError, RefusedError
@@ -23,7 +23,6 @@ from npuseal.sdk.stream import Stream
 from npuseal.sdk.walk import Progress, walk
 from npuseal.target import Target
 
-NBG_FILE, SCRATCH = f"{COMPILE_ROOT}/a1/graph.nb", f"{COMPILE_ROOT}/a1-scratch/"
 MAX_OUTPUT_BYTES = 1 << 16
 AGAIN = "Run `npuseal sdk compile` on the package, for this target and on this machine."
 
@@ -97,10 +96,8 @@ def judge_compile(outcome: Outcome, graph: Graph, target: Target) -> Gate:
     if outcome.status != 0:
         said = outcome.stderr.decode(errors="replace").strip().partition("\n")[0][:300]
         return failed(f"{outcome.ending}: {said}" if said else outcome.ending)
-    if (written := sorted(path for path in outcome.files if not path.startswith(SCRATCH))) != [NBG_FILE]:
-        return failed(f"expected it to write {NBG_FILE} alone, found {written}")
     try:
-        nbg = check_nbg(outcome.files[NBG_FILE], "the NBG", graph, target)
+        nbg = check_nbg(nbg_written(outcome, "a1"), "the NBG", graph, target)
     except NpusealError as error:
         return failed(error.message)
     made = f"an NBG of version {nbg.version:#010x} for product {nbg.product:#010x}; it has not been run"
