@@ -8,6 +8,7 @@ import pytest
 from bundles import DEFAULTS, verified
 from graphs import UNPINNED
 from nbg_files import TensorSpec, build_nbg
+from npuseal.bundle.libraries import check_library
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.oracle import compare
 from npuseal.native.sdk import load_sdk
@@ -160,3 +161,8 @@ def test_the_sdk_is_an_input_and_is_published_beside_the_runner(project, worksho
     (project / "root/lib64/libtim-vx.so").unlink()
     project.npuseal("publish", project.bundle(), "--image", "root")
     assert (project / "root/opt/npuseal/erf_mask/current/lib/libtim-vx.so").read_bytes() == lib.read_bytes()
+
+
+def test_a_forbidden_library_is_refused_under_a_versioned_name_too(workshop):
+    with pytest.raises(RefusedError, match=r"forbids libCLC\.so\.1"):
+        check_library("libCLC.so.1", library(workshop, "libCLC.so.1"), "lib", WAVE)

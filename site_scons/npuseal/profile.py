@@ -36,6 +36,10 @@ class Profile(Model):
     parameters: dict[str, str] | None = None  # all of the module's
     libraries: dict[DevicePath, Sha256] = Field(default={})
 
+    def forbids(self, name: str) -> bool:
+        """Whether a library of this name may not be brought to the device."""
+        return _plain_name(name) in map(_plain_name, self.absent)
+
     @property
     def unpinned(self) -> list[Pin]:
         return [pin for pin in self.required if getattr(self, pin) in (None, "", {})]
@@ -155,7 +159,7 @@ def _unwanted(profile: Profile, seen: Survey, staged: Iterable[str]) -> Iterator
         if path in seen.present:
             yield Problem("absent", f"{path} must not exist, and does")
     for name in staged:
-        if _plain_name(name) in map(_plain_name, profile.absent):
+        if profile.forbids(name):
             yield Problem("absent", f"{name} must not be staged", "Take it out of the SDK's folder.")
 
 

@@ -1,6 +1,5 @@
 """The user's TIM-VX and the libraries that it needs, which are sealed under lib/."""
 
-import posixpath
 import re
 
 from npuseal.elf import Elf, parse_elf
@@ -19,6 +18,6 @@ def check_library(name: str, data: Bytes, source: str, target: Target) -> Elf:
         raise RefusedError(f"{source}: {found}", "Give the SDK that was built for the device, not for this machine.")
     if re.search(BRIDGE_MARK, data):
         raise RefusedError(f"{source}: expected the vendor's library, found npuseal's bridge to the simulator")
-    if name in map(posixpath.basename, target.device.absent):
+    if target.device.forbids(name):
         raise RefusedError(f"{source}: the target {target.name} forbids {name}", "Use a TIM-VX that does not need it.")
     return elf
