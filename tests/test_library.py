@@ -138,3 +138,7 @@ def test_the_c_example_runs_from_a_published_image(built, project):
     output = project.run(sys.executable, REPOSITORY / "examples/c/simulate.py", "root", "strict").stdout
     assert "erf(+1) = +0.844" in output
     assert "5 frames on the NPU, 0 on the CPU" in output
+
+
+def test_an_unknown_mode_is_refused(application):
+    assert application("3")["open"][0] == "expected options with a known mode"

@@ -165,3 +165,24 @@ def test_a_lookup_table_equals_the_oracle(name, rows):
     assert len(table) == rows
     if rows:
         assert table[np.arange(481) % rows, X].tobytes() == Oracle(graph).stream(X.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("qualify --frames 2", "--frames does not go with"),
+        ("stream --replay p --pack q", "--replay does not go with"),
+        ("qualify --image root --device adb://none", "virtual device alone"),
+        ("stream --json --output -", "would share standard output"),
+        ("soak --frames 1000000000", "over the limit"),
+        ("stream --frames 1 --replay b.tar", "expected a pack"),
+    ],
+)
+def test_a_request_that_cannot_be_met_runs_nothing(run, project, arguments, message):
+    assert message in run(*arguments.split(), status=2).stderr
+    assert not (project / "b.tar.evidence").exists()
+
+
+def test_a_graph_cannot_be_written_under_the_name_all(built, project):
+    nbg = built / "build/sim/erf_mask/graph.nb"
+    assert "means every graph" in project.npuseal("nbg", nbg, "--to-graph", "all", status=2).stderr

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,11 +15,12 @@ import pytest
 from bundles import DEFAULTS, flipped, verified
 from npuseal import runtime
 from npuseal.build.workshop import Workshop
-from npuseal.errors import InputError, RefusedError
+from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.graph.oracle import Oracle
 from npuseal.project import Project
 from npuseal.runtime import Counters, Session
 from npuseal.sandbox import Channel
+from npuseal.schema import canonical
 from standins import standin, standin_root  # noqa: F401
 
 X = np.random.default_rng(1).integers(0, 256, (6, 481), np.uint8)
@@ -146,3 +148,23 @@ def test_it_runs_on_a_live_device(built, right, standin, project, scheme):  # no
     results, counters = standin.call(stream)
     assert (results == right).all()
     assert counters == Counters(6, 0, 1, None, "simulator")
+
+
+def test_a_long_reply_is_a_failure():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(bytes(5))
+        with pytest.raises(RefusedError, match="more than 4 bytes"):
+            runtime._exchange(Channel(ours.fileno(), ours.fileno()), b"x", 4, 5)  # noqa: SLF001
+
+
+def test_a_contract_needs_strict_mode_and_vectors(erf, workshop):
+    graph = erf.bundle.graph.model_copy(update={"nodes": ()})
+    unrun = erf.bundle.manifest.qualification.model_copy(update={"vectors": ()})
+    manifest = erf.bundle.manifest.model_copy(update={"qualification": unrun})
+    members = erf.bundle.members | {"graph.json": canonical(graph)}
+    contract = replace(erf, bundle=replace(erf.bundle, manifest=manifest, members=members))
+    with pytest.raises(InputError, match="no CPU path"):
+        Session(contract, "hybrid", workshop)
+    with pytest.raises(BlockedError, match="no vectors"):
+        Session(contract, "strict", workshop)
