@@ -3,23 +3,26 @@
 import hashlib
 import json
 import lzma
+import runpy
 import shutil
-from pathlib import Path
+import sys
 
+import numpy as np
 import pytest
+import soundfile
 
+from models import small_cnn
 from npuseal.build.evidence import read_evidence
 from npuseal.sdk.contract import parse_contract
 from npuseal.sdk.evidence import parse_evidence
 from projects import Folder
+from stored import FORMATS, GRAPHS, RELEASES, unpacked
 
-RELEASES = sorted((Path(__file__).parent / "formats").iterdir())
 
-
-@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    """The sample as a project, with its bundle and pack uncompressed."""
-    folder = Folder.create(shutil.copytree(request.param, tmp_path / "stored"))
+@pytest.fixture
+def stored(tmp_path):
+    """One file of each kind that has format 1, as a project, with its bundle and pack uncompressed."""
+    folder = Folder.create(shutil.copytree(FORMATS / "1", tmp_path / "stored"))
     for name in ("bundle.tar", "pack.tar"):
         folder.write(name, lzma.decompress((folder / f"{name}.xz").read_bytes()))
     return folder
@@ -55,3 +58,62 @@ def test_an_sdks_contract_and_evidence_are_read(stored):
     contract, evidence = ((stored / name).read_bytes() for name in ("sdk-contract.toml", "sdk-evidence.json"))
     assert parse_contract(contract, "contract").format == 1
     assert parse_evidence(evidence, "evidence").verdict == "statically qualified"
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
+    return unpacked(request.param, tmp_path_factory.mktemp("release"))
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_every_kind_of_bundle_is_verified_and_runs(release, graph):
+    assert "passed on the vendor's simulator" in release.npuseal("run", release.bundle(graph), "qualify").stdout
+
+
+def test_every_kind_of_bundle_is_published_on_its_stored_approval(release):
+    release.npuseal("image", "new", "fresh")
+    release.npuseal("publish", *map(release.bundle, GRAPHS), "--image", "fresh")
+    assert set(json.loads(release.npuseal("audit", "fresh", "--json").stdout)["record"]["graphs"]) == set(GRAPHS)
+
+
+def test_an_image_with_two_versions_passes_its_audit_and_rolls_back(release):
+    assert f"{release.digest('table')} (2 published)" in release.npuseal("audit", "root").stdout
+    assert release.digest("table-1") in release.npuseal("rollback", "table", "--image", "root").stdout
+    assert "passed" in release.npuseal("run", "--image", "root", "table", "qualify").stdout
+
+
+def test_stored_bundles_are_compared_and_reported(release):
+    found = release.npuseal("diff", release.bundle("table-1"), release.bundle("table")).stdout
+    assert "of 12 stored values differ" in found
+    assert "would take it" in release.npuseal("report", release.bundle("windows"), "-o", "page.html").stdout
+
+
+def test_the_released_names_import():
+    assert runpy.run_path(str(FORMATS / "1/imports.py"))["Workshop"]().parts.root.is_dir()
+
+
+def test_the_released_c_example_runs(stored):
+    stored.npuseal("image", "new", "root")
+    stored.run("tar", "-xpf", "published.tar.xz", "-C", "root")
+    output = stored.run(sys.executable, "examples/c/simulate.py", "root", "strict").stdout
+    assert "5 frames on the NPU, 0 on the CPU" in output
+
+
+def test_the_released_denoiser_runs(stored):
+    noise = np.random.default_rng(0).normal(0, 0.03, 48_000)
+    soundfile.write(stored / "in.wav", noise, 48_000)
+    stored.run(sys.executable, "examples/denoise/denoise.py", "in.wav", "out.wav")
+    assert 0 < soundfile.read(stored / "out.wav")[0][24_000:].std() < noise.std() / 2
+
+
+def test_the_released_resnet_example_compares_a_bundle_with_its_oracle(project):
+    """Its own network is too large for a test, so a small one takes that name."""
+    example, (model, samples) = runpy.run_path(FORMATS / "1/examples/resnet/resnet.py"), small_cnn()
+    project.write("float.onnx", model.SerializeToString())
+    np.savez(project / "samples.npz", image=samples)
+    options = ["--calibrate", "samples.npz", "--save-qdq", "qdq.onnx", "--tolerance", "2"]
+    example["npuseal"](project.root, "onnx", "import", "float.onnx", "--name", "resnet18", *options)
+    example["npuseal"](project.root, "build", "graph=resnet18")
+    graph, found, oracle = example["simulate"](example["Project"](project.root), samples[:2])
+    expected = graph.by_name["logits"].quantise(example["onnx_runtime"](project / "qdq.onnx", samples[:2]))
+    assert max(np.abs(each.astype(int) - expected).max() for each in (found, oracle)) <= 2
