@@ -4,8 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from npuseal.build.options import Options
-from npuseal.build.workshop import Workshop
+from npuseal.execution.context import ExecutionContext
 from projects import REPOSITORY, Folder
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -40,5 +39,5 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def workshop():
-    return Workshop(Options())
+def context():
+    return ExecutionContext()

@@ -37,12 +37,12 @@ with atheris.instrument_imports(include=["npuseal"]):
     from npuseal.bundle import verify as verifier
     from npuseal.bundle.manifest import Manifest
     from npuseal.bundle.seal import checksums, open_bundle
-    from npuseal.elf import parse_elf
     from npuseal.errors import NpusealError
     from npuseal.nbg.checksums import _crc_offset, mismatches
     from npuseal.nbg.container import read_container
     from npuseal.nbg.contract import write_contract
     from npuseal.nbg.layout import Type
+    from npuseal.policy.elf import parse_elf
     from npuseal.schema import canonical, sha256
     from npuseal.sdk.contract import format_contract
     from npuseal.sdk.inspection import draft_contract, inspect

@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 from models import small_cnn
-from npuseal.build.evidence import read_evidence
+from npuseal.execution.evidence import read_evidence
 from npuseal.sdk.contract import parse_contract
 from npuseal.sdk.evidence import parse_evidence
 from projects import Folder
@@ -89,7 +89,7 @@ def test_stored_bundles_are_compared_and_reported(release):
 
 
 def test_the_released_names_import():
-    assert runpy.run_path(str(FORMATS / "1/imports.py"))["Workshop"]().parts.root.is_dir()
+    assert runpy.run_path(str(FORMATS / "1/imports.py"))["ExecutionContext"]().parts.root.is_dir()
 
 
 def test_the_released_c_example_runs(stored):

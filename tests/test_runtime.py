@@ -7,20 +7,20 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bundles import DEFAULTS, flipped, verified
 from npuseal import runtime
-from npuseal.build.workshop import Workshop
 from npuseal.errors import BlockedError, InputError, RefusedError
+from npuseal.execution.context import ExecutionContext
 from npuseal.graph.oracle import Oracle
 from npuseal.project import Project
 from npuseal.runtime import Counters, Session
 from npuseal.sandbox import Channel
 from npuseal.schema import canonical
+from processes import runners
 from standins import standin, standin_root  # noqa: F401
 
 X = np.random.default_rng(1).integers(0, 256, (6, 481), np.uint8)
@@ -34,17 +34,6 @@ def erf(built):
 @pytest.fixture(scope="module")
 def right(erf):
     return Oracle(erf.bundle.graph)({"x": X})["y"]
-
-
-def descendants(pid=None):
-    lists = Path(f"/proc/{pid or os.getpid()}/task").glob("*/children")
-    return [
-        each for path in lists for child in map(int, path.read_text().split()) for each in (child, *descendants(child))
-    ]
-
-
-def runners():
-    return [pid for pid in descendants() if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"/simulator/lib/ld")]
 
 
 @pytest.mark.parametrize(
@@ -63,8 +52,8 @@ def test_a_bundle_is_called_like_a_function(built, right, mode, counters):
 
 
 @pytest.mark.parametrize(("harm", "reason"), [(signal.SIGKILL, "is gone|ended after"), (signal.SIGSTOP, "in 1 s")])
-def test_after_a_kill_or_a_hang_every_frame_is_the_cpus(erf, workshop, right, harm, reason):
-    with Session(erf, "hybrid", workshop, timeout=1) as session:
+def test_after_a_kill_or_a_hang_every_frame_is_the_cpus(erf, context, right, harm, reason):
+    with Session(erf, "hybrid", context, timeout=1) as session:
         results = [session(x) for x in X[:2]]
         os.kill(*runners(), harm)
         results += [session(x) for x in X[2:]]
@@ -73,7 +62,7 @@ def test_after_a_kill_or_a_hang_every_frame_is_the_cpus(erf, workshop, right, ha
     assert any(text in session.counters.failure for text in reason.split("|"))
 
 
-class CutShort(Workshop):
+class CutShort(ExecutionContext):
     """The real runner, behind a relay that passes three frames and a half."""
 
     def device(self, target):
@@ -113,30 +102,30 @@ def test_strict_raises_and_never_tries_again(erf):
 
 
 @pytest.mark.parametrize(("member", "reason"), [("graph.nb", "the runner"), ("vectors/expected.bin", "disagrees")])
-def test_a_runner_that_fails_its_first_vector_gets_no_frame(erf, workshop, right, member, reason):
+def test_a_runner_that_fails_its_first_vector_gets_no_frame(erf, context, right, member, reason):
     members = erf.bundle.members | {member: flipped(erf.bundle.member(member), -1)}
     damaged = replace(erf, bundle=replace(erf.bundle, members=members))
     with pytest.raises(RefusedError, match=reason):
-        Session(damaged, "strict", workshop)
-    with Session(damaged, "hybrid", workshop) as session:
+        Session(damaged, "strict", context)
+    with Session(damaged, "hybrid", context) as session:
         assert (session(X[0]) == right[0]).all()
     assert (session.counters.npu_frames, session.counters.ran_on) == (0, None)
 
 
-def test_the_simulator_is_not_started_for_the_wave(erf, workshop):
-    counters = Session(replace(erf, target=DEFAULTS.target("wave")), "hybrid", workshop).counters
+def test_the_simulator_is_not_started_for_the_wave(erf, context):
+    counters = Session(replace(erf, target=DEFAULTS.target("wave")), "hybrid", context).counters
     assert (counters.npu_starts, "was not started" in counters.failure) == (0, True)
 
 
-def test_a_callers_mistake_is_an_error_and_does_not_latch(erf, workshop):
-    with Session(erf, "hybrid", workshop) as session:
+def test_a_callers_mistake_is_an_error_and_does_not_latch(erf, context):
+    with Session(erf, "hybrid", context) as session:
         for arguments in ([X[0].astype(float)], [X], [list(X[0])], [], [X[0], X[1]]):
             with pytest.raises(InputError, match="expected"):
                 session(*arguments)
         session(X[0])
     assert session.counters.npu_frames == 1
     with pytest.raises(InputError, match="Did you mean hybrid"):
-        Session(erf, "hybird", workshop)
+        Session(erf, "hybird", context)
 
 
 @pytest.mark.parametrize("scheme", ["adb", "ssh"])
@@ -158,13 +147,13 @@ def test_a_long_reply_is_a_failure():
             runtime._exchange(Channel(ours.fileno(), ours.fileno()), b"x", 4, 5)  # noqa: SLF001
 
 
-def test_a_contract_needs_strict_mode_and_vectors(erf, workshop):
+def test_a_contract_needs_strict_mode_and_vectors(erf, context):
     graph = erf.bundle.graph.model_copy(update={"nodes": ()})
     unrun = erf.bundle.manifest.qualification.model_copy(update={"vectors": ()})
     manifest = erf.bundle.manifest.model_copy(update={"qualification": unrun})
     members = erf.bundle.members | {"graph.json": canonical(graph)}
     contract = replace(erf, bundle=replace(erf.bundle, manifest=manifest, members=members))
     with pytest.raises(InputError, match="no CPU path"):
-        Session(contract, "hybrid", workshop)
+        Session(contract, "hybrid", context)
     with pytest.raises(BlockedError, match="no vectors"):
-        Session(contract, "strict", workshop)
+        Session(contract, "strict", context)

@@ -6,9 +6,9 @@ IMAGE is a folder from `npuseal image new`, with erf_mask published in it. For a
 import sys
 from pathlib import Path
 
-from npuseal.build.workshop import Workshop
 from npuseal.devices.device import Task
 from npuseal.errors import InputError, NpusealError
+from npuseal.execution.context import ExecutionContext
 from npuseal.project import Project
 from npuseal.sandbox import Limits
 
@@ -18,15 +18,15 @@ FOLDER = "/opt/npuseal/erf_mask/current"
 def main(image: Path, mode: str) -> int:
     if not Path(f"{image}{FOLDER}").is_dir():
         raise InputError(f"{image}: expected an image with erf_mask published in it, found no {FOLDER}")
-    workshop, project = Workshop(), Project.here()
+    context, project = ExecutionContext(), Project.here()
     arguments = [
         *("-std=c99", "-O2", "-Wall", "-Wextra", "-Werror", "mask.c"),
         *(f"-Iimage{FOLDER}/include", f"-Limage{FOLDER}/lib", "-lnpuseal_erf_mask"),
         f"-Wl,-rpath,{FOLDER}/lib,--disable-new-dtags,-rpath-link,image/lib64",
     ]
     inputs = {"mask.c": Path(__file__).resolve().with_name("mask.c"), "image": image.resolve()}
-    program = workshop.parts.cross.build(arguments, inputs, driver="gcc")
-    device = workshop.device(project.target("sim"), image)
+    program = context.simulator_files.cross.build(arguments, inputs, driver="gcc")
+    device = context.device(project.target("sim"), image)
     outcome = device.execute(Task({"mask": program}, ["mask", FOLDER, mode], Limits()))
     print((outcome.stdout + outcome.stderr).decode(errors="replace"), end="")
     print(f"The NPU here is {device.description}, not hardware.")

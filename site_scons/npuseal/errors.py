@@ -40,7 +40,7 @@ class BlockedError(NpusealError):
     verdict = "blocked"
 
 
-def as_ours(failure: NpusealError | OSError) -> NpusealError:
+def to_npuseal_error(failure: NpusealError | OSError) -> NpusealError:
     return failure if isinstance(failure, NpusealError) else InputError(str(failure))
 
 

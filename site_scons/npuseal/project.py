@@ -14,7 +14,7 @@ from npuseal.text import load_toml
 if TYPE_CHECKING:
     from npuseal.bundle.verify import Verified
     from npuseal.policy import Policy
-    from npuseal.target import Target
+    from npuseal.targets.target import Target
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the defaults inside the package; in a checkout they are its top-level folders.
@@ -77,7 +77,7 @@ class Project:
         return _choose("target", name, self.targets())
 
     def target(self, name: str) -> "Target":
-        from npuseal.target import parse_target
+        from npuseal.targets.target import parse_target
 
         path = self.target_file(name)
         return parse_target(name, files.read(path), self.show(path))

@@ -16,14 +16,14 @@ from typing import Literal, Self, get_args
 
 import numpy as np
 
-from npuseal.build import vendor
-from npuseal.build.options import SANDBOXES, VIRTUAL, Options
-from npuseal.build.workshop import Workshop
 from npuseal.bundle.verify import Verified
 from npuseal.devices.device import place_of
 from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError, unknown
+from npuseal.execution import vendor
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.graph.model import Array
-from npuseal.graph.ops import patience
+from npuseal.graph.ops import timeouts
 from npuseal.graph.oracle import Oracle
 from npuseal.project import Project
 from npuseal.sandbox import Channel
@@ -44,19 +44,19 @@ class Counters:
 class Session:
     """One bundle, and at most one runner in its whole life. Threads take turns."""
 
-    def __init__(self, verified: Verified, mode: Mode, workshop: Workshop, timeout: float | None = None) -> None:
+    def __init__(self, verified: Verified, mode: Mode, context: ExecutionContext, timeout: float | None = None) -> None:
         if mode not in get_args(Mode):
             raise unknown("mode", mode, get_args(Mode))
         self.graph, self.mode, self.counters = verified.bundle.graph, mode, Counters()
         if self.graph.is_contract and mode != "strict":
             raise InputError(f"{verified.bundle.source}: a bare contract has no CPU path", 'Use mode="strict".')
-        self._oracle, self._timeout = Oracle(self.graph), timeout or patience(self.graph).frame_seconds
+        self._oracle, self._timeout = Oracle(self.graph), timeout or timeouts(self.graph).frame_seconds
         self._runner, self._turn = contextlib.ExitStack(), threading.Lock()
         self._channel: Channel | None = None
         self._is_closed = False
         if mode != "cpu":
             with self._latching():
-                self._start(verified, workshop)
+                self._start(verified, context)
 
     def __call__(self, *ordered: Array, **named: Array) -> Array | tuple[Array, ...]:
         """One frame of codes, in the graph's order or by name. Several outputs come as a tuple."""
@@ -104,19 +104,19 @@ class Session:
                 hint = f"No type is changed silently; graph.by_name[{tensor.name!r}].quantise turns reals into codes."
                 raise InputError(f"{self.graph.name}: {tensor.name}: expected {tensor.describe()}; found {found}", hint)
 
-    def _start(self, verified: Verified, workshop: Workshop) -> None:
+    def _start(self, verified: Verified, context: ExecutionContext) -> None:
         """The runner must answer one sealed vector rightly before it is given a frame of the caller's."""
         bundle, graph = verified.bundle, self.graph
-        workshop.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
+        context.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
         if not bundle.manifest.qualification.vectors:
             raise BlockedError(f"{graph.name} has no vectors to try its runner on")
-        device = workshop.device(verified.target)
-        limits = workshop.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
+        device = context.device(verified.target)
+        limits = context.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
         self.counters = replace(self.counters, npu_starts=1)
         self._channel = self._runner.enter_context(device.start(vendor.runner_task(bundle.members, "stream", limits)))
         request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
         expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]
-        reply = _exchange(self._channel, request, len(expected), 2 * patience(graph).frame_seconds)
+        reply = _exchange(self._channel, request, len(expected), 2 * timeouts(graph).frame_seconds)
         vendor.require_agreement(device, graph, expected, reply)
         self.counters = replace(self.counters, ran_on=place_of(device))
 
@@ -145,8 +145,8 @@ def open(  # noqa: A001 - as in gzip.open
 ) -> Session:
     """Verify a bundle under the project's target and policies. `timeout` is for one frame, in seconds."""
     project = project or Project.here()
-    workshop = Workshop(Options(device=device, sandbox=sandbox), project.device_records)
-    return Session(project.verified(Path(bundle)), mode, workshop, timeout)
+    context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
+    return Session(project.verified(Path(bundle)), mode, context, timeout)
 
 
 def _exchange(channel: Channel, request: bytes, size: int, seconds: float) -> bytes:

@@ -5,7 +5,7 @@ import gc
 import os
 
 
-def hurry() -> None:
+def tune_startup() -> None:
     """Only for a process that is npuseal's own, and before its heavy imports."""
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin

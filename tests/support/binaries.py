@@ -3,9 +3,9 @@
 from functools import cache
 
 from bundles import DEFAULTS
-from npuseal.elf import parse_elf
-from npuseal.native.toolchain import Compiler
+from npuseal.backend.native.toolchain import Compiler
 from npuseal.policy import Subject, check, parse_policy
+from npuseal.policy.elf import parse_elf
 from npuseal.tools import Tool
 
 CROSS, NATIVE = Compiler(Tool.GCC_AARCH64), Compiler(Tool.GCC_X86_64)

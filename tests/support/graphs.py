@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from npuseal.errors import InputError
-from npuseal.graph.parse import parse_graph
-from npuseal.graph.render import render
+from npuseal.frontends.yaml.parse import parse_graph
+from npuseal.frontends.yaml.render import render
 from projects import REPOSITORY
 
 ERF_MASK = (REPOSITORY / "graphs/erf_mask/graph.yaml.j2").read_text()

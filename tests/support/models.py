@@ -5,6 +5,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from npuseal.frontends.onnx.part import take_part
+from npuseal.frontends.onnx.source import Source
+from npuseal.frontends.yaml.write import files_of, graph_of
+
 
 class Net:
     def __init__(self, opset=19):
@@ -91,6 +95,29 @@ def model_of(graph):
         result = add_operation(net, node, [reals[name] for name in node.inputs])
         reals[output.name] = convert("DequantizeLinear", output, convert("QuantizeLinear", output, result, output.name))
     return net.model(*graph.outputs)
+
+
+def imported(model, *ends):
+    source = model if isinstance(model, Source) else Source(model, "m.onnx")
+    part = take_part(source, *ends)
+    return graph_of("g", files_of(part, 1)), part.notes
+
+
+def around(build, shape=(1, 2, 7, 6), opset=19, **output):
+    """A model from x to y, with Q and DQ around what `build` adds."""
+    net = Net(opset)
+    return net.model(net.qdq(build(net, net.qdq(net.input("x", shape))), name="y", **output))
+
+
+def conv(net, x, dtype=np.uint8, **attributes):
+    """Its weights are quantised in the model, as after quantisation-aware training."""
+    weights = net.qdq(net.weights(3, 2, 3, 2), 1 / 128, 128 if dtype is np.uint8 else -2, dtype)
+    return net.node("Conv", x, weights, **attributes)
+
+
+def computed_shape(net, x):
+    batch = net.node("Slice", net.node("Shape", x), [0], [1])
+    return net.node("Reshape", x, net.node("Concat", batch, [-1], axis=0))
 
 
 def small_cnn():

@@ -5,8 +5,8 @@ import shutil
 from npuseal.bundle.libraries import BRIDGE_MARK
 
 
-def standin_sdk(workshop, folder):
-    interface = workshop.parts.interface
+def standin_sdk(context, folder):
+    interface = context.simulator_files.interface
     shutil.copytree(interface.include / "tim", folder / "include/tim")
     (folder / "lib").mkdir()
     (folder / "lib/libtim-vx.so").write_bytes(interface.library.read_bytes().replace(BRIDGE_MARK, BRIDGE_MARK.upper()))

@@ -7,13 +7,13 @@ import numpy as np
 from bundles import DEFAULTS
 from graphs import graph_from, npy
 from npuseal.devices.device import Task
-from npuseal.elf import parse_elf
 from npuseal.graph.model import Tensor
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.oracle import Oracle, compare
 from npuseal.graph.vectors import standard_vectors
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy import Subject, check
+from npuseal.policy.elf import parse_elf
 
 MIDDLE = {"uint8": 128, "int8": 0}
 
@@ -79,10 +79,10 @@ class Sketch:
         return name
 
 
-def simulate(workshop, graph, target="sim"):
+def simulate(context, graph, target="sim"):
     """The build's own steps, with one compile and no files. Returns the comparison with the oracle."""
     target = DEFAULTS.target(target)
-    programs, device, limits = workshop.programs(target), workshop.device(target), workshop.limits(graph, 6)
+    programs, device, limits = context.programs(target), context.device(target), context.limits(graph, 6)
     compiler = programs.compile_program(graph).binary
     check(DEFAULTS.policy("compile"), Subject(parse_elf(compiler, "compile"), target, graph)).require_pass("compile")
     outcome = device.execute(Task({"compile": compiler}, ["compile", "--a1"], limits, fetch=True))

@@ -29,7 +29,7 @@ import pytest
 
 from npuseal.devices.virtual import QEMU, simulator_settings
 from npuseal.project import Project, home
-from npuseal.target import parse_target
+from npuseal.targets.target import parse_target
 from npuseal.tools import Tool, require
 from projects import REPOSITORY, Folder
 
@@ -149,14 +149,14 @@ class StandIn:
 
 
 @pytest.fixture(scope="session")
-def standin_root(tmp_path_factory, workshop):
+def standin_root(tmp_path_factory, context):
     """The file system that each stand-in starts from."""
     if not SERVERS.is_dir():
         pytest.skip("adbd and sshd are not unpacked; run .ci/standins")
     if missing := [name for name in ("ssh", "ssh-keygen", "ip", "unshare", "nsenter") if not _which(name)]:
         pytest.skip(f"these programs are not installed: {', '.join(missing)}")
     root = tmp_path_factory.mktemp("standin") / "root"
-    shutil.copytree(workshop.parts.root, root)
+    shutil.copytree(context.simulator_files.root, root)
     for folder in ("bin", "tmp", "dev", "proc", "simulator"):
         (root / folder).mkdir(exist_ok=True)
     if subprocess.run(["unshare", "-Urm", "mount", "-t", "binfmt_misc", "none", root / "tmp"], check=False).returncode:
@@ -177,8 +177,8 @@ def standin_root(tmp_path_factory, workshop):
 
 
 @pytest.fixture
-def standin(standin_root, tmp_path_factory, workshop):
-    with started(standin_root, workshop.parts.simulator, tmp_path_factory.mktemp("board")) as running:
+def standin(standin_root, tmp_path_factory, context):
+    with started(standin_root, context.simulator_files.simulator, tmp_path_factory.mktemp("board")) as running:
         yield running
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
-from npuseal.build.options import VIRTUAL, Options
-from npuseal.members import binaries_of, header_of
+from npuseal.build.options import Options
+from npuseal.bundle.members import binaries_of, header_of
+from npuseal.execution.settings import VIRTUAL
 from npuseal.project import PACKAGE, Project, files_under, fingerprint
 from npuseal.tools import BUILD_TOOLS, Tool
 
@@ -56,9 +57,17 @@ def stages(project: Project, options: Options, layout: Layout) -> list[Stage]:
     policies = _policies(project)
     library, header = binaries_of(layout.graph)["library"], header_of(layout.graph)
     sdk = options.sdk and _sdk(options.sdk)
-    cross = (target, sdk, options.sandbox, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("native"))
+    cross = (target, sdk, options.sandbox, Tool.GCC_AARCH64.pin, Tool.TIM_VX_SDK.pin, _own_files("backend"))
     tools = [tool.pin for tool in BUILD_TOOLS]
-    device = (target, sdk, options.device, options.sandbox, tools, _own_files("devices", "sandbox"), options.limits)
+    device = (
+        target,
+        sdk,
+        options.device,
+        options.sandbox,
+        tools,
+        _own_files("backend/native/bridge", "devices", "sandbox"),
+        options.limits,
+    )
     is_simulated = options.device == VIRTUAL  # what a live device did is never taken from elsewhere
 
     def check(name: str, *reads: str) -> Stage:
@@ -121,7 +130,9 @@ def _package_files() -> list[Path]:
 
 @functools.cache
 def _own_files(*folders: str) -> str:
-    return fingerprint(path for path in _package_files() if path.relative_to(PACKAGE).parts[0] in folders)
+    return fingerprint(
+        path for path in _package_files() if any(path.is_relative_to(PACKAGE / each) for each in folders)
+    )
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.errors import InputError, unknown
+from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.project import Project
 
 ARGUMENTS = {
@@ -25,34 +26,21 @@ ARGUMENTS = {
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
-VIRTUAL = "virtual"
-SANDBOXES = ("bwrap", "docker")
 
 Pairs = tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
     graphs: tuple[str, ...] = ()
     targets: tuple[str, ...] = ("sim",)
     parameters: Pairs = ()
-    limits: Pairs = ()
     image: Path | None = None
     trust: Path | None = None
     prefix: str | None = None
     nbg: Path | None = None
-    sdk: Path | None = None
-    device: str = VIRTUAL
     compiler: Path | None = None
-    sandbox: str = SANDBOXES[0]
     cache: Path | None = None
-    launcher: str | None = None  # the program's full path
-
-    def __post_init__(self) -> None:
-        if self.sandbox not in SANDBOXES:
-            raise unknown("sandbox", self.sandbox, SANDBOXES)
-        if self.device != VIRTUAL and not self.device.lower().startswith(("adb://", "ssh://")):
-            raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {self.device!r}")
 
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:

@@ -6,27 +6,29 @@ from functools import cached_property
 from pathlib import Path
 
 from npuseal import __version__, files, policy
-from npuseal.build import vendor
+from npuseal.backend.native.programs import Program, ProgramBuilder, library_header
 from npuseal.build.built import read_built_graph
-from npuseal.build.evidence import record_build
+from npuseal.build.compiler import choose_compiler
 from npuseal.build.layout import RUNS, VECTORS, Layout, sealed
-from npuseal.build.load import load_graph, load_vectors
-from npuseal.build.options import VIRTUAL, Options
-from npuseal.build.workshop import Workshop
+from npuseal.build.options import Options
 from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
+from npuseal.bundle.members import binaries_of, header_of
 from npuseal.bundle.provenance import Tools, records
 from npuseal.bundle.seal import open_bundle, seal
 from npuseal.bundle.verify import verify
 from npuseal.devices.device import place_of
-from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError, unknown
+from npuseal.execution import vendor
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.evidence import record_build
+from npuseal.execution.settings import VIRTUAL
+from npuseal.frontends.yaml.load import load_graph, load_vectors
 from npuseal.graph.model import Graph
-from npuseal.members import binaries_of, header_of
-from npuseal.native.programs import Program, ProgramBuilder, library_header
 from npuseal.nbg.contract import check_import, check_nbg
+from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
 from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
-from npuseal.target import Origin, Target
+from npuseal.targets.target import Origin, Target
 from npuseal.text import format_facts, load_json
 from npuseal.tools import BUILD_TOOLS
 
@@ -63,9 +65,9 @@ class Stages:
         self.check_binary("compile")
 
     def make_nbg(self) -> None:
-        self.workshop.require_runnable(self.target, has_sdk=bool(self.libraries))
-        device = self.workshop.compiler(self.target)
-        logged, limits = vendor.Logged(device, self.path("logs")), self.workshop.limits(self.graph)
+        self.context.require_runnable(self.target, has_sdk=bool(self.libraries))
+        device = choose_compiler(self.context, self.target, self.options.compiler)
+        logged, limits = vendor.LoggingDevice(device, self.path("logs")), self.context.limits(self.graph)
         data = vendor.compile_twice(logged, self.checked_binary("compile"), limits, self.libraries)
         self.write_nbg(data, f"the NBG from {device.description}", device.origin)
         self.write(RUNS["compile"], canonical(logged.records))
@@ -141,11 +143,11 @@ class Stages:
         is_simulated = self.options.device == VIRTUAL
         if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names, is_simulated=is_simulated):
             return b"", Qualification(ran_on=None, reason=reason, vectors=names)
-        self.workshop.require_runnable(self.target, has_sdk=bool(self.libraries))
-        logged = vendor.Logged(self.workshop.device(self.target), self.path("logs"))
+        self.context.require_runnable(self.target, has_sdk=bool(self.libraries))
+        logged = vendor.LoggingDevice(self.context.device(self.target), self.path("logs"))
         members = {name: self.read(name) for name in ("graph.nb", *VECTORS)}
         members |= {"bin/run": self.checked_binary("run"), **self.libraries}
-        limits = self.workshop.limits(self.graph, len(names))
+        limits = self.context.limits(self.graph, len(names))
         try:
             outcome, comparison = vendor.qualify(logged, self.graph, members, names, limits)
         except vendor.UnknownChipError as error:
@@ -170,12 +172,12 @@ class Stages:
         return binary
 
     @cached_property
-    def workshop(self) -> Workshop:
-        return Workshop(self.options, self.project.device_records)
+    def context(self) -> ExecutionContext:
+        return ExecutionContext(self.options, self.project.device_records)
 
     @cached_property
     def programs(self) -> ProgramBuilder:
-        return self.workshop.programs(self.target)
+        return self.context.programs(self.target)
 
     @property
     def binaries(self) -> dict[str, str]:

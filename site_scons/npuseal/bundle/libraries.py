@@ -2,10 +2,10 @@
 
 import re
 
-from npuseal.elf import Elf, parse_elf
 from npuseal.errors import RefusedError
+from npuseal.policy.elf import Elf, parse_elf
 from npuseal.schema import Bytes
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 TIM_VX = "libtim-vx.so"
 BRIDGE_MARK = b"npuseal's virtual device"

@@ -5,7 +5,7 @@ from typing import Literal
 from npuseal.graph.oracle import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
-from npuseal.target import Origin
+from npuseal.targets.target import Origin
 
 FORMAT = 1
 

@@ -7,16 +7,16 @@ from npuseal import policy
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library
 from npuseal.bundle.manifest import NbgFacts
+from npuseal.bundle.members import binaries_of, header_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
-from npuseal.elf import parse_elf
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.ops import check_stored
 from npuseal.graph.oracle import compare
-from npuseal.members import binaries_of, header_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
-from npuseal.target import Target
+from npuseal.policy.elf import parse_elf
+from npuseal.targets.target import Target
 
 
 @dataclass(frozen=True)

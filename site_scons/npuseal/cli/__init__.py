@@ -7,8 +7,8 @@ import sys
 import click
 
 from npuseal import __version__
-from npuseal.errors import NpusealError, as_ours, unknown
-from npuseal.startup import hurry
+from npuseal.errors import NpusealError, to_npuseal_error, unknown
+from npuseal.startup import tune_startup
 from npuseal.text import format_facts, printable
 
 # Subcommand: the module that holds a function of that name.
@@ -66,7 +66,7 @@ class Commands(click.Group):
         except BrokenPipeError:
             raise
         except (NpusealError, OSError) as failure:
-            error = as_ours(failure)
+            error = to_npuseal_error(failure)
             if wants_json:
                 print_json({"verdict": error.verdict, "message": error.message, "hint": error.hint})
             click.echo(printable(f"npuseal: {error.verdict}: {error}"), err=True)
@@ -83,5 +83,5 @@ def commands() -> None:
 
 
 def main() -> None:
-    hurry()
+    tune_startup()
     commands(prog_name="npuseal")

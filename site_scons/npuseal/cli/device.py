@@ -12,8 +12,8 @@ from npuseal.devices.remote import refuse_stand_in
 from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
-from npuseal.profile import Profile, Survey, pinned, preflight
 from npuseal.project import Project
+from npuseal.targets.profile import Profile, Survey, pinned, preflight
 from npuseal.text import format_facts, printable
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import click
 
-from npuseal.build.options import Options
-from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
 from npuseal.cli.sandbox import sandbox_option
 from npuseal.devices.virtual import QEMU
 from npuseal.errors import BlockedError, NpusealError, RefusedError
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import Settings
 from npuseal.project import Project, home
 from npuseal.sandbox import Bubblewrap, Job, Limits
 from npuseal.tools import BUILD_TOOLS, Tool, conan, require
@@ -55,13 +55,13 @@ def check_sandbox(name: str) -> str:
         if name == Bubblewrap.name and (not setting.exists() or setting.read_text().strip() == "0"):
             raise BlockedError("user namespaces are switched off", Bubblewrap.advice)
         return "not tried, as the tools are not fetched yet"
-    workshop = Workshop(Options(sandbox=name))
-    job = Job([*QEMU, "--version"], {"/simulator": workshop.parts.simulator}, Limits(wall_seconds=30))
-    if (outcome := workshop.sandbox.run(job)).status != 0:
+    context = ExecutionContext(Settings(sandbox=name))
+    job = Job([*QEMU, "--version"], {"/simulator": context.simulator_files.simulator}, Limits(wall_seconds=30))
+    if (outcome := context.sandbox.run(job)).status != 0:
         raise BlockedError(
             f"QEMU did not start in the sandbox: {outcome.ending}", outcome.stderr.decode(errors="replace")
         )
-    other = "" if workshop.engine else "; `--sandbox docker` tries Docker"
+    other = "" if context.engine else "; `--sandbox docker` tries Docker"
     return f"QEMU starts under {outcome.record['sandbox']}, with the limits and the seccomp filter{other}"
 
 

@@ -41,8 +41,8 @@ def nbg(file: Path, name: str | None, as_json: bool) -> None:
 
 def _to_graph(project: Project, name: str, data: bytes, file: Path, parsed: Nbg) -> str:
     """Returns what to do next."""
-    from npuseal.graph.parse import parse_graph
-    from npuseal.graph.render import render
+    from npuseal.frontends.yaml.parse import parse_graph
+    from npuseal.frontends.yaml.render import render
     from npuseal.nbg.contract import write_contract
 
     path, text = project.root / "graphs" / name / GRAPH_FILE, write_contract(data, str(file)).encode()

@@ -44,11 +44,11 @@ def import_model(
     """Turn a quantised (QDQ) model, or a part of one, into a graph."""
     from pydantic import TypeAdapter, ValidationError
 
+    from npuseal.frontends.onnx.calibration import calibrate
+    from npuseal.frontends.onnx.part import take_part
+    from npuseal.frontends.onnx.source import Source
+    from npuseal.frontends.yaml.write import files_of, graph_of, require_new, write_folder
     from npuseal.graph.arrays import parse_npz
-    from npuseal.onnx.calibrate import calibrate
-    from npuseal.onnx.folder import files_of, graph_of, require_new, write_folder
-    from npuseal.onnx.part import take_part
-    from npuseal.onnx.source import Source
     from npuseal.schema import Name
 
     try:
@@ -95,14 +95,14 @@ def import_model(
 @json_option
 def audit_model(model: Path, target: str, bundles: tuple[Path, ...], trust: Path | None, as_json: bool) -> None:
     """Say of every node whether an approved bundle holds it, one could, or it stays on the CPU."""
+    from npuseal.frontends.onnx.source import Source
     from npuseal.onnx.audit import audit
-    from npuseal.onnx.offers import load_offers
+    from npuseal.onnx.candidates import load_candidates
     from npuseal.onnx.placement import Placement
-    from npuseal.onnx.source import Source
 
     project = Project.here()
     chip = project.target(target)
-    report = audit(Placement(Source.read(model), load_offers(project, target, bundles or None, trust)), chip)
+    report = audit(Placement(Source.read(model), load_candidates(project, target, bundles or None, trust)), chip)
     if as_json:
         print_json(dataclasses.asdict(report))
     else:

@@ -7,11 +7,11 @@ import click
 
 from npuseal import files
 from npuseal.build.built import read_built_graph
+from npuseal.bundle.members import binaries_of
 from npuseal.cli import json_option, print_json
-from npuseal.elf import parse_elf
 from npuseal.errors import InputError
-from npuseal.members import binaries_of
 from npuseal.policy import Report, Subject, check
+from npuseal.policy.elf import parse_elf
 from npuseal.policy.sarif import to_sarif
 from npuseal.project import Project
 from npuseal.text import decode_text, printable
@@ -55,7 +55,7 @@ def policy(
     is_built = binary.absolute().parent.name in {"bin", "lib"} and (build / "graph.json").is_file()
     graph = None
     if graph_name:
-        from npuseal.build.load import load_graph
+        from npuseal.frontends.yaml.load import load_graph
 
         graph = load_graph(project, graph_name, tuple((p.partition("=")[0], p.partition("=")[2]) for p in parameters))
     if is_built:

@@ -66,7 +66,7 @@ def targets(as_json: bool) -> None:
 @json_option
 def graphs(as_json: bool) -> None:
     """List the graphs that this project can build, as their default parameters make them."""
-    from npuseal.build.load import load_graph
+    from npuseal.frontends.yaml.load import load_graph
 
     project = Project.here()
 

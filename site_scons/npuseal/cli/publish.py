@@ -12,7 +12,7 @@ from npuseal.project import Project
 from npuseal.publish import commands
 from npuseal.publish.audit import Auditor
 from npuseal.publish.install import Publisher, load_trust
-from npuseal.publish.shelf import DEFAULT_PREFIX, Shelf
+from npuseal.publish.prefix import DEFAULT_PREFIX, InstallPrefix
 from npuseal.text import printable
 
 PATH = click.Path(path_type=Path)
@@ -31,11 +31,10 @@ def image() -> None:
 @click.option("--target", default="sim", show_default=True, help="The target to record in it.")
 def new(folder: Path, target: str) -> None:
     """Write the virtual device's root file system."""
-    from npuseal.build.options import Options
-    from npuseal.build.workshop import Workshop
+    from npuseal.execution.context import ExecutionContext
 
     Project.here().target(target)
-    commands.new_image(folder, Workshop(Options()).parts.root, target)
+    commands.new_image(folder, ExecutionContext().simulator_files.root, target)
     facts = {"note": "its libtim-vx.so is the bridge to the simulator, and is of no use on hardware"}
     print_facts(f"Wrote {folder}, for {target}", facts | {"next": f"npuseal publish BUNDLE --image {folder}"})
 
@@ -88,7 +87,7 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
     """Check everything published in a folder or image again."""
     project = Project.here()
     with open_image(path) as tree:
-        shelf = Shelf.at(tree, prefix)
+        shelf = InstallPrefix.at(tree, prefix)
         record, facts = shelf.require_record(), tree.facts()
         problems = Auditor(project, load_trust(project, trust_file), shelf).everything(record)
     if as_json:

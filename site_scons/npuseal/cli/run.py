@@ -10,18 +10,18 @@ from typing import get_args
 import click
 
 from npuseal import files
-from npuseal.build.options import VIRTUAL, Options
-from npuseal.build.vendor import Logged
-from npuseal.build.workshop import Workshop
 from npuseal.cli import json_option, print_json
 from npuseal.cli.sandbox import sandbox_option
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError
+from npuseal.execution import frames as frame_files
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.modes import FRAMES, Modes, Runnable
+from npuseal.execution.record import run_and_record
+from npuseal.execution.settings import VIRTUAL, Settings
+from npuseal.execution.vendor import LoggingDevice
 from npuseal.project import Project
-from npuseal.publish.shelf import DEFAULT_PREFIX, Shelf
-from npuseal.runs import frames as frame_files
-from npuseal.runs.modes import FRAMES, Modes, Runnable
-from npuseal.runs.witness import witness
+from npuseal.publish.prefix import DEFAULT_PREFIX, InstallPrefix
 from npuseal.text import format_facts
 from npuseal.trust.evidence import Mode, evidence_folder
 
@@ -56,7 +56,7 @@ def run(
     as_json: bool,
 ) -> None:
     """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
-    options, is_live = Options(device=url, sandbox=sandbox), url != VIRTUAL
+    options, is_live = Settings(device=url, sandbox=sandbox), url != VIRTUAL
     mistakes = {
         "--input, --output, --pack and --replay are for stream": mode != "stream"
         and (source or output or pack or replay),
@@ -82,7 +82,7 @@ def run(
         modes = _modes(project, runnable, options, image)
         work = modes.qualify if mode == "qualify" else partial(getattr(modes, mode), inputs or count)
         folder = project.root / "dist" / "images.evidence" if image else evidence_folder(Path(subject))
-        result, evidence, path = witness(modes, mode, work, folder)
+        result, evidence, path = run_and_record(modes, mode, work, folder)
         outputs = result.outcome.stdout
         verb = "passed" if result.comparison else "ran"
         title = f"{graph.name} {verb} on {evidence.device}" + ", not on hardware" * (evidence.ran_on != "device")
@@ -126,7 +126,7 @@ def _published(project: Project, image: Path, prefix: str, graph: str) -> Runnab
     if not image.is_dir():
         raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
     with open_image(image) as tree:
-        found = current_version(project, Shelf.at(tree, prefix), graph)
+        found = current_version(project, InstallPrefix.at(tree, prefix), graph)
     return Runnable(posixpath.basename(found.folder), found.manifest, found.graph, found.files)
 
 
@@ -137,7 +137,7 @@ def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
     return frame_files.decode_inputs(runnable.graph, data, source)
 
 
-def _modes(project: Project, runnable: Runnable, options: Options, image: Path | None) -> Modes:
-    target, workshop = project.target(runnable.manifest.target), Workshop(options, project.device_records)
-    workshop.require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
-    return Modes(runnable, workshop, Logged(workshop.device(target, image), project.root / "build" / "logs"))
+def _modes(project: Project, runnable: Runnable, options: Settings, image: Path | None) -> Modes:
+    target, context = project.target(runnable.manifest.target), ExecutionContext(options, project.device_records)
+    context.require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
+    return Modes(runnable, context, LoggingDevice(context.device(target, image), project.root / "dist" / "logs"))

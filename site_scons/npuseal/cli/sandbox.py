@@ -2,7 +2,7 @@
 
 import click
 
-from npuseal.build.options import SANDBOXES
+from npuseal.execution.settings import SANDBOXES
 
 sandbox_option = click.option(
     "--sandbox",

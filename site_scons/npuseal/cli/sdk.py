@@ -13,10 +13,10 @@ from rich import progress as bars
 from rich.console import Console
 
 from npuseal import files
-from npuseal.build.options import Options
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.sandbox import sandbox_option
 from npuseal.errors import BlockedError, InputError, RefusedError
+from npuseal.execution.settings import Settings
 from npuseal.project import DEFAULTS, Project
 from npuseal.schema import canonical
 from npuseal.sdk import inspection
@@ -24,10 +24,10 @@ from npuseal.sdk.contract import Source, format_contract
 from npuseal.sdk.evidence import Evidence, differences, parse_evidence
 from npuseal.sdk.report import format_report
 from npuseal.sdk.walk import Progress
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 if TYPE_CHECKING:
-    from npuseal.build.workshop import Workshop
+    from npuseal.execution.context import ExecutionContext
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 PROGRESS_STEP = 1 << 22
@@ -90,15 +90,15 @@ def compile_(archive: Path, name: str, contract: Path, out: Path, sandbox: str, 
 
     Exit status: 0 qualified, 1 refused, 3 blocked.
     """
-    from npuseal.build.workshop import Workshop
+    from npuseal.execution.context import ExecutionContext
 
-    target, workshop = Project.here().target(name), Workshop(Options(sandbox=sandbox))
-    workshop.require_sandbox_for(target)
+    target, context = Project.here().target(name), ExecutionContext(Settings(sandbox=sandbox))
+    context.require_sandbox_for(target)
     _require_new(out)
     with _progress(archive, "inspecting") as progress:
         evidence = inspection.inspect(archive, target, contract, progress=progress)
     if evidence.verdict != "blocked":
-        evidence = _eighth_gate(archive, evidence, target, workshop)
+        evidence = _eighth_gate(archive, evidence, target, context)
     _conclude(evidence, archive, out, as_json=as_json)
 
 
@@ -130,21 +130,21 @@ def verify(record: Path, archive: Path, contract: Path | None, as_json: bool) ->
         print_facts(f"{record} agrees with a new inspection of {archive}{note}", facts)
 
 
-def _eighth_gate(archive: Path, evidence: Evidence, target: Target, workshop: "Workshop") -> Evidence:
+def _eighth_gate(archive: Path, evidence: Evidence, target: Target, context: "ExecutionContext") -> Evidence:
     from npuseal import policy
-    from npuseal.build.load import load_graph
-    from npuseal.elf import parse_elf
+    from npuseal.frontends.yaml.load import load_graph
+    from npuseal.policy.elf import parse_elf
     from npuseal.sdk import route
 
     with _progress(archive, "unpacking") as progress:
         route.unpack(archive, evidence, target, progress)
     shipped = Project(DEFAULTS)  # a project's own fixed_conv is not the fixed one
     graph = load_graph(shipped, "fixed_conv")
-    program = workshop.programs(target).compile_program(graph).binary
+    program = context.programs(target).compile_program(graph).binary
     subject = policy.Subject(parse_elf(program, "bin/compile"), target, graph)
     policy.check(Project.here().policy("compile"), subject).require_pass("bin/compile")
-    limits = workshop.limits(graph)
-    return route.compile_once(evidence, target, graph, program, limits, workshop.parts, workshop.sandbox)
+    limits = context.limits(graph)
+    return route.compile_once(evidence, target, graph, program, limits, context.simulator_files, context.sandbox)
 
 
 def _conclude(evidence: Evidence, archive: Path, out: Path | None, *, as_json: bool) -> None:

@@ -13,10 +13,11 @@ from pathlib import Path
 import click
 
 from npuseal import files
-from npuseal.build.evidence import approval_grounds, read_evidence
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.errors import InputError, RefusedError
+from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
+from npuseal.publish.approve import approval_grounds
 from npuseal.schema import sha256, validate
 from npuseal.text import MAX_TEXT_BYTES, printable
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, keys, parse_trust

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from npuseal.errors import RefusedError
 from npuseal.sandbox import Channel, Limits, Outcome
 from npuseal.schema import Bytes
-from npuseal.target import Origin
+from npuseal.targets.target import Origin
 
 COMPILE_ROOT = "/tmp/npuseal-compile"  # noqa: S108 - fixed in native/src/compile.cc
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from npuseal.profile import Profile, Survey
-from npuseal.target import Target
+from npuseal.targets.profile import Profile, Survey
+from npuseal.targets.target import Target
 
 HEXADECIMAL = ("nbg_versions", "chip")
 

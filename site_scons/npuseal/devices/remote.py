@@ -14,11 +14,11 @@ from npuseal.devices.survey import survey
 from npuseal.devices.transport import LostError, Transport, transport_for
 from npuseal.devices.workspace import Workspace
 from npuseal.errors import BlockedError, NpusealError, RefusedError
-from npuseal.profile import Problem, Survey, changes, preflight
 from npuseal.project import home
 from npuseal.sandbox import Channel, Outcome
 from npuseal.schema import canonical, sha256
-from npuseal.target import Origin, Target
+from npuseal.targets.profile import Problem, Survey, changes, preflight
+from npuseal.targets.target import Origin, Target
 
 Record = dict[str, Any]
 MAX_RECORDED_BYTES = 16 << 10  # of the end of stderr

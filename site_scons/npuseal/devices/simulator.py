@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from npuseal.backend.native.programs import SOURCES
+from npuseal.backend.native.render import render
+from npuseal.backend.native.sdk import Sdk
+from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.graph.ops import KERNELS
-from npuseal.native.programs import SOURCES
-from npuseal.native.render import render
-from npuseal.native.sdk import Sdk
-from npuseal.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
 from npuseal.tools import Tool, built_once, require
 
-BRIDGE = Path(__file__).parent / "bridge"
+BRIDGE = SOURCES.with_name("bridge")
 LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
 COMPILER = "/compiler"  # where a qualified package's libraries are mounted, if one takes the simulator's place
 SYSTEM = (
@@ -29,7 +29,7 @@ QEMU_NEEDS = (
 
 
 @dataclass(frozen=True)
-class Parts:
+class SimulatorFiles:
     cross: Compiler
     native: Compiler
 
@@ -80,10 +80,12 @@ class Parts:
 
     @functools.cached_property
     def warden(self) -> Path:
-        source = PACKAGE / "sandbox" / "warden.cc"
+        source = PACKAGE / "sandbox" / "sandbox_init.cc"
 
         def build(folder: Path) -> None:
-            program = self.native.build([*COMMON_FLAGS, "-static", "-s", "warden.cc"], {"warden.cc": source})
+            program = self.native.build(
+                [*COMMON_FLAGS, "-static", "-s", "sandbox_init.cc"], {"sandbox_init.cc": source}
+            )
             (folder / "warden").write_bytes(program)
             (folder / "warden").chmod(0o755)
 

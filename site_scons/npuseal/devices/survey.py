@@ -8,8 +8,8 @@ from pathlib import Path
 
 from npuseal.devices.transport import Transport
 from npuseal.errors import BlockedError
-from npuseal.profile import VERSION_MARKER, Node, Profile, Survey
 from npuseal.schema import validate
+from npuseal.targets.profile import VERSION_MARKER, Node, Profile, Survey
 
 SCRIPT = Path(__file__).with_suffix(".sh")
 NODE = "/dev/galcore"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from npuseal.devices.device import Task
-from npuseal.devices.simulator import COMPILER, LOADER, Parts
+from npuseal.devices.simulator import COMPILER, LOADER, SimulatorFiles
 from npuseal.sandbox import Channel, Job, Outcome, Sandbox
-from npuseal.target import Origin, Target
+from npuseal.targets.target import Origin, Target
 
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
 LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
@@ -35,9 +35,11 @@ class VirtualDevice:
     description = "the vendor's simulator"
     is_exclusive = False
 
-    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox, root: Path | None = None) -> None:
+    def __init__(
+        self, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox, root: Path | None = None
+    ) -> None:
         """`root` is the AArch64 file system that programs load their libraries from."""
-        self.target, self.parts, self.sandbox, self.root = target, parts, sandbox, root
+        self.target, self.simulator_files, self.sandbox, self.root = target, simulator_files, sandbox, root
 
     def execute(self, task: Task) -> Outcome:
         with self._job(task) as job:
@@ -49,7 +51,7 @@ class VirtualDevice:
             yield channel
 
     def vendor_mounts(self) -> dict[str, Path]:
-        return {"/simulator": self.parts.simulator}
+        return {"/simulator": self.simulator_files.simulator}
 
     def settings(self, memory_mib: int) -> dict[str, str]:
         return simulator_settings(self.target, memory_mib)
@@ -63,7 +65,7 @@ class VirtualDevice:
                 (stage / name).write_bytes(content)
             for path in (stage, *stage.rglob("*")):
                 path.chmod(0o755)
-            root = (self.root or self.parts.root).absolute()
+            root = (self.root or self.simulator_files.root).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
             yield Job(
                 command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
@@ -80,13 +82,13 @@ class NoKernelSdk(VirtualDevice):
     origin: Origin = "no-kernel-sdk"
     description = "a no-kernel SDK"
 
-    def __init__(self, target: Target, parts: Parts, sandbox: Sandbox, folder: Path) -> None:
+    def __init__(self, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox, folder: Path) -> None:
         """`folder` holds lib/ and the chip's profile."""
-        super().__init__(target, parts, sandbox)
+        super().__init__(target, simulator_files, sandbox)
         self.folder = folder
 
     def vendor_mounts(self) -> dict[str, Path]:
-        return {"/simulator": self.parts.host, COMPILER: self.folder}
+        return {"/simulator": self.simulator_files.host, COMPILER: self.folder}
 
     def settings(self, memory_mib: int) -> dict[str, str]:
         """The chip's name is not among them, so a simulator in disguise compiles for its default and is caught."""

@@ -1,1 +1,1 @@
-"""From a Jinja-templated definition to a typed graph, its reference results and its TIM-VX form."""
+"""The intermediate representation: tensors, nodes, their operations, and the passes that rewrite them."""

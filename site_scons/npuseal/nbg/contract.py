@@ -6,11 +6,11 @@ from typing import cast, get_args
 import numpy as np
 
 from npuseal import nbg as container
+from npuseal.backend.plan import vendor_order
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.model import DType, Graph, Tensor
-from npuseal.graph.plan import vendor_order
 from npuseal.schema import Bytes, sha256
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, kind, label
 from npuseal.graph.definition import MAX_NODES
-from npuseal.onnx.offers import Offer
+from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement
-from npuseal.onnx.source import DEQUANTISE, QUANTISE, kind, label
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 Place = Literal["approved", "supported", "cpu", "folded"]
 Verdict = tuple[Place, str, int | None]
@@ -74,7 +74,7 @@ def audit(placement: Placement, target: Target) -> Audit:
     nodes += [NodeReport(label(n), kind(n), *verdicts.get(unit, unused)) for unit, n in enumerate(source.nodes)]
     parts = [
         PartReport(
-            p.offer.name, p.verified.bundle.digest, [label(source.nodes[u]) for u in p.nodes], p.inputs, p.outputs
+            p.candidate.name, p.verified.bundle.digest, [label(source.nodes[u]) for u in p.nodes], p.inputs, p.outputs
         )
         for p in placement.parts.values()
     ]
@@ -94,9 +94,11 @@ def _verdicts(placement: Placement, target: Target) -> dict[int, Verdict]:
     # A DQ goes with its readers, unless one of them is on the CPU.
     needed = set(flow.needed())
     for number, part in enumerate(placement.parts.values()):
-        for maker in (flow.makers[name] for unit in part.nodes for name in flow.reads[unit] if name in flow.makers):
-            if flow.is_a(maker, DEQUANTISE) and maker not in needed:
-                verdicts[maker] = ("approved", "", number)
+        for producer in (
+            flow.producers[name] for unit in part.nodes for name in flow.reads[unit] if name in flow.producers
+        ):
+            if flow.is_a(producer, DEQUANTISE) and producer not in needed:
+                verdicts[producer] = ("approved", "", number)
     for unit in needed - verdicts.keys() - placement.parts.keys():
         name = flow.writes[unit][0]
         if flow.is_a(unit, QUANTISE):
@@ -109,11 +111,11 @@ def _verdicts(placement: Placement, target: Target) -> dict[int, Verdict]:
 
 
 def _why_not_placed(placement: Placement, unit: int, target: Target) -> str:
-    if offer := placement.unapproved.get(unit):
-        return f"{offer.name} matches, but does not count: {offer.problem}"
+    if candidate := placement.unapproved.get(unit):
+        return f"{candidate.name} matches, but does not count: {candidate.problem}"
     if unit in placement.obstacles:
-        offer, obstacle = placement.obstacles[unit]
-        return f"{offer.name} matches, but {obstacle}"
+        candidate, obstacle = placement.obstacles[unit]
+        return f"{candidate.name} matches, but {obstacle}"
     unproven = {node.op for node in placement.groups[unit].nodes}.difference(target.proven_operations)
     if unproven and target.needs_device_evidence:
         return f"no bundle matches, and {min(unproven)} is not proven on {target.name}"
@@ -121,21 +123,23 @@ def _why_not_placed(placement: Placement, unit: int, target: Target) -> str:
 
 
 def _bundles(placement: Placement) -> Iterator[BundleReport]:
-    counts = Counter(part.offer for part in placement.parts.values())
+    counts = Counter(part.candidate for part in placement.parts.values())
     obstacles = dict(placement.obstacles.values())
     matching = {*placement.unapproved.values(), *obstacles}
 
-    def reason(offer: Offer) -> str:
-        if not offer.approved:
-            return f"{'matches, but ' * (offer in matching)}does not count: {offer.problem}"
-        if offer in obstacles:
-            return f"approved and matches, but {obstacles[offer]}"
-        if offer.graph and offer.graph.is_contract:
+    def reason(candidate: CandidateBundle) -> str:
+        if not candidate.approved:
+            return f"{'matches, but ' * (candidate in matching)}does not count: {candidate.problem}"
+        if candidate in obstacles:
+            return f"approved and matches, but {obstacles[candidate]}"
+        if candidate.graph and candidate.graph.is_contract:
             return "approved, but a bare contract has no nodes to match"
         return "approved, but matches no nodes that are free"
 
-    for offer in placement.offers:
-        yield BundleReport(offer.name, bool(offer.approved), counts[offer], "" if counts[offer] else reason(offer))
+    for candidate in placement.candidates:
+        yield BundleReport(
+            candidate.name, bool(candidate.approved), counts[candidate], "" if counts[candidate] else reason(candidate)
+        )
 
 
 def _commands(placement: Placement, verdicts: dict[int, Verdict]) -> Iterator[str]:
@@ -162,9 +166,9 @@ def _regions(placement: Placement, units: list[int]) -> Iterator[set[int]]:
     unseen, neighbours = set(units), defaultdict(list)
     for unit in units:
         for name in placement.groups[unit].tensors:
-            if (maker := placement.flow.makers.get(name, -1)) in unseen:
-                neighbours[unit].append(maker)
-                neighbours[maker].append(unit)
+            if (producer := placement.flow.producers.get(name, -1)) in unseen:
+                neighbours[unit].append(producer)
+                neighbours[producer].append(unit)
     for start in units:
         region, queue = set(), [start]
         while queue:

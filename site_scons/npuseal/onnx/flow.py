@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from npuseal.onnx.source import Source, kind, reads_of
+from npuseal.frontends.onnx.source import Source, kind, reads_of
 
 Rank = tuple[int, ...]
 
@@ -21,7 +21,7 @@ class Flow:
         self.writes = [list(filter(None, node.output)) for node in self.nodes]
         self.ranks: dict[int, Rank] = {unit: (unit,) for unit in range(len(self.nodes))}
         self.ranks = {unit: (unit,) for unit in self.needed()}
-        self.makers: dict[str, int] = {}
+        self.producers: dict[str, int] = {}
         self.readers: dict[str, set[int]] = defaultdict(set)
         for unit in self.ranks:
             self._link(unit)
@@ -51,7 +51,7 @@ class Flow:
 
     def makes_cycle(self, members: Collection[int], reads: Sequence[str], writes: Sequence[str]) -> bool:
         _, early = self._early_readers(members, reads, writes)
-        return any(self.makers.get(name) in early for name in reads)
+        return any(self.producers.get(name) in early for name in reads)
 
     def join(self, members: Collection[int], reads: Sequence[str], writes: Sequence[str]) -> int:
         """Put one part in the place of `members`. It must make no cycle."""
@@ -73,8 +73,8 @@ class Flow:
         self, members: Collection[int], reads: Sequence[str], writes: Sequence[str]
     ) -> tuple[Rank, set[int]]:
         """Where a part can run, and what depends on it yet comes no later. Only that stretch is searched."""
-        makers = [self.ranks[self.makers[name]] for name in reads if name in self.makers]
-        rank = max([min(self.ranks[unit] for unit in members), *makers])
+        producers = [self.ranks[self.producers[name]] for name in reads if name in self.producers]
+        rank = max([min(self.ranks[unit] for unit in members), *producers])
         early, names = set(), list(writes)
         while names:
             for unit in self.readers[names.pop()]:
@@ -84,7 +84,7 @@ class Flow:
         return rank, early
 
     def _link(self, unit: int) -> None:
-        self.makers |= dict.fromkeys(self.writes[unit], unit)
+        self.producers |= dict.fromkeys(self.writes[unit], unit)
         for name in self.reads[unit]:
             self.readers[name].add(unit)
 

@@ -4,17 +4,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from npuseal.bundle.verify import Verified
-from npuseal.onnx.attributes import operands_of
+from npuseal.frontends.onnx.attributes import operands_of
+from npuseal.frontends.onnx.qdq import Group, classify
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, Source, kind, label
+from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.flow import Flow
-from npuseal.onnx.groups import Group, classify
-from npuseal.onnx.offers import Offer
 from npuseal.onnx.patterns import Index, Match, Pattern, Step, spellings
-from npuseal.onnx.source import DEQUANTISE, QUANTISE, Source, kind, label
 
 
 @dataclass(frozen=True)
 class Placed:
-    offer: Offer
+    candidate: CandidateBundle
     verified: Verified
     nodes: list[int]
     inputs: dict[str, str]  # for each of the bundle's tensors, the model's codes
@@ -24,21 +24,25 @@ class Placed:
 class Placement:
     """Larger bundles choose first, then those that come first. A value has the name that `Source.origin` gives."""
 
-    def __init__(self, source: Source, offers: Sequence[Offer]) -> None:
-        self.source, self.offers, self.flow = source, offers, Flow(source)
+    def __init__(self, source: Source, candidates: Sequence[CandidateBundle]) -> None:
+        self.source, self.candidates, self.flow = source, candidates, Flow(source)
         self.groups: dict[int, Group] = {}  # the nodes that a bundle could hold
         self.refusals: dict[int, str] = {}  # the other operations, and why
         self.parts: dict[int, Placed] = {}  # by their unit in the flow
-        self.unapproved: dict[int, Offer] = {}  # nodes that this bundle would take, if it counted
-        self.obstacles: dict[int, tuple[Offer, str]] = {}  # nodes that this bundle matches, and cannot take
+        self.unapproved: dict[int, CandidateBundle] = {}  # nodes that it would take, if it counted
+        self.obstacles: dict[int, tuple[CandidateBundle, str]] = {}  # nodes that it matches, and cannot take
         self.codes: dict[str, str] = {}  # where a part can read each value
         self._quantisers: dict[int, list[int]] = {}
         self._classify()
         index = Index(step for unit in self.groups for step in self._steps(unit))
-        patterns = {offer: Pattern(offer.graph) for offer in offers if offer.graph and offer.graph.nodes}
-        for offer in sorted(patterns, key=lambda offer: (not offer.approved, -len(patterns[offer].steps))):
-            for fits in index.search(patterns[offer]):
-                index.take(self._place_first(offer, patterns[offer], fits))
+        patterns = {
+            candidate: Pattern(candidate.graph) for candidate in candidates if candidate.graph and candidate.graph.nodes
+        }
+        for candidate in sorted(
+            patterns, key=lambda candidate: (not candidate.approved, -len(patterns[candidate].steps))
+        ):
+            for fits in index.search(patterns[candidate]):
+                index.take(self._place_first(candidate, patterns[candidate], fits))
 
     def members(self, nodes: Iterable[int]) -> set[int]:
         """The nodes, and the Qs after them."""
@@ -73,23 +77,23 @@ class Placement:
             return "one of its inputs depends on one of its outputs, which would make a cycle"
         return ""
 
-    def _place_first(self, offer: Offer, pattern: Pattern, fits: Iterable[Match]) -> Collection[int]:
+    def _place_first(self, candidate: CandidateBundle, pattern: Pattern, fits: Iterable[Match]) -> Collection[int]:
         """Returns the nodes that are now spoken for."""
         for match in fits:
             nodes = {step.owner for step in match.steps}
             inputs = {name: match.values[name] for name in pattern.graph.inputs}
             outputs = {name: match.values[name] for name in pattern.graph.outputs}
             if obstacle := self.obstacle(nodes, list(inputs.values()), list(outputs.values())):
-                self.obstacles |= {unit: (offer, obstacle) for unit in nodes if unit not in self.obstacles}
+                self.obstacles |= {unit: (candidate, obstacle) for unit in nodes if unit not in self.obstacles}
                 continue
-            if offer.approved:
+            if candidate.approved:
                 reads = {name: self.codes[value] for name, value in inputs.items()}
-                writes = {name: self.codes_made(self.flow.makers[value]) for name, value in outputs.items()}
+                writes = {name: self.codes_made(self.flow.producers[value]) for name, value in outputs.items()}
                 written = [codes for some in writes.values() for codes in some]
                 unit = self.flow.join(self.members(nodes), list(reads.values()), written)
-                self.parts[unit] = Placed(offer, offer.approved, sorted(nodes), reads, writes)
+                self.parts[unit] = Placed(candidate, candidate.approved, sorted(nodes), reads, writes)
             else:
-                self.unapproved |= dict.fromkeys(nodes, offer)
+                self.unapproved |= dict.fromkeys(nodes, candidate)
             return nodes
         return ()
 
@@ -115,12 +119,14 @@ class Placement:
                     self.refusals[unit] = "; ".join(verdict.reasons)
         for unit in self.groups:
             name, quantisers = flow.writes[unit][0], self._quantisers[unit]
-            if name in flow.outputs or (len(quantisers) < len(flow.readers[name]) and source.bounder(name) is None):
+            if name in flow.outputs or (
+                len(quantisers) < len(flow.readers[name]) and source.fused_activation(name) is None
+            ):
                 self.refusals[unit] = f"{name!r} is also needed before it is quantised, and a bundle gives only codes"
         # A node and the Relu or Clip before its Q have no codes between them, so they stay together.
         for unit in self.groups:
             for name in operands_of(source.nodes[unit]):
-                pair = (flow.makers[name], unit)
+                pair = (flow.producers[name], unit)
                 if not flow.is_a(pair[0], DEQUANTISE) and (stays := [each for each in pair if each in self.refusals]):
                     reason = f"no {QUANTISE} parts it from {label(source.nodes[stays[0]])!r}, which is on the CPU"
                     self.refusals |= {each: reason for each in pair if each not in stays}

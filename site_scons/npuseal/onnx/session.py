@@ -11,14 +11,14 @@ from typing import Literal, Self, get_args
 import onnxruntime
 
 from npuseal import runtime
-from npuseal.build.options import SANDBOXES, VIRTUAL, Options
-from npuseal.build.workshop import Workshop
 from npuseal.errors import InputError, RefusedError, unknown
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, Source, label
 from npuseal.graph.model import Array
 from npuseal.onnx.audit import Audit, audit
-from npuseal.onnx.offers import Offer, load_offers
+from npuseal.onnx.candidates import CandidateBundle, load_candidates
 from npuseal.onnx.placement import Placement
-from npuseal.onnx.source import DEQUANTISE, QUANTISE, Source, label
 from npuseal.onnx.stages import CpuStage, PartStage, Ran, cut
 from npuseal.project import Project
 
@@ -36,7 +36,7 @@ class Session:
     outputs: list[str]
     _constants: dict[str, Array]  # outputs that no stage computes
     _stages: Sequence[CpuStage | PartStage]
-    _runners: dict[Offer, runtime.Session]
+    _runners: dict[CandidateBundle, runtime.Session]
     _closing: contextlib.ExitStack
     _turn: threading.Lock = field(default_factory=threading.Lock)
     _is_closed: bool = False
@@ -66,7 +66,7 @@ class Session:
     @property
     def counters(self) -> dict[str, runtime.Counters]:
         """Of each bundle in use. It has one runner, however often its part occurs."""
-        return {offer.name: runner.counters for offer, runner in self._runners.items()}
+        return {candidate.name: runner.counters for candidate, runner in self._runners.items()}
 
     def close(self) -> None:
         with self._turn:
@@ -98,14 +98,14 @@ def open(  # noqa: A001 - as in gzip.open
         raise unknown("mode", mode, get_args(Mode))
     project = project or Project.here()
     chip = project.target(target)
-    workshop = Workshop(Options(device=device, sandbox=sandbox), project.device_records)
+    context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
     source, paths = Source.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
-    placement = Placement(source, load_offers(project, target, paths, Path(trust) if trust else None))
+    placement = Placement(source, load_candidates(project, target, paths, Path(trust) if trust else None))
     report, options = audit(placement, chip), options or _unfused()
     if mode == "strict":
         _require_all_placed(placement, report)
     stages: list[CpuStage | PartStage] = []
-    runners: dict[Offer, runtime.Session] = {}
+    runners: dict[CandidateBundle, runtime.Session] = {}
     constants = {name: source.constants[name] for name in source.outputs if name in source.constants}
     with contextlib.ExitStack() as closing:
         if placement.parts and mode in {"strict", "hybrid"}:
@@ -113,9 +113,9 @@ def open(  # noqa: A001 - as in gzip.open
                 if isinstance(each, CpuStage):
                     stages.append(each)
                     continue
-                if (offer := each.offer) not in runners:
-                    runners[offer] = closing.enter_context(runtime.Session(each.verified, mode, workshop, timeout))
-                stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[offer]))
+                if (candidate := each.candidate) not in runners:
+                    runners[candidate] = closing.enter_context(runtime.Session(each.verified, mode, context, timeout))
+                stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[candidate]))
         elif mode != "audit":  # the file as it is, so a batch may have any size
             stages.append(CpuStage(os.fspath(model), source.name, [node.name for node in report.nodes], options))
         return Session(report, mode, source.inputs, source.outputs, constants, stages, runners, closing.pop_all())

@@ -9,9 +9,9 @@ import onnxruntime
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from npuseal import runtime
+from npuseal.frontends.onnx.source import explaining, label
 from npuseal.graph.model import Array
 from npuseal.onnx.placement import Placed, Placement
-from npuseal.onnx.source import explaining, label
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PartStage:
         self._frames[after.ran_on if after.ran_on and after.npu_frames > before else "cpu"] += 1
 
     def report(self) -> Ran:
-        return Ran(self._nodes, self._part.offer.name, dict(self._frames), self._runner.counters.failure)
+        return Ran(self._nodes, self._part.candidate.name, dict(self._frames), self._runner.counters.failure)
 
 
 def cut(placement: Placement, options: onnxruntime.SessionOptions) -> Iterator[CpuStage | Placed]:

@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import ClassVar
 
-from npuseal.elf import Elf
 from npuseal.graph.model import Graph
 from npuseal.policy.code.calls import Code
+from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.tables import Tables
 from npuseal.schema import Bytes, Model
-from npuseal.target import Abi, Target
+from npuseal.targets.target import Abi, Target
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import struct
 from dataclasses import dataclass
 from functools import cached_property
 
-from npuseal.elf import Elf
-from npuseal.graph import table as layout
+from npuseal.backend import table as layout
+from npuseal.policy.elf import Elf
 from npuseal.policy.report import UndecidedError
 
 

@@ -6,16 +6,16 @@ from typing import Literal
 
 from npuseal import policy
 from npuseal.bundle.manifest import Manifest
+from npuseal.bundle.members import binaries_of
 from npuseal.bundle.seal import parse_manifest
-from npuseal.elf import parse_elf
 from npuseal.errors import NpusealError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry
-from npuseal.members import binaries_of
 from npuseal.nbg.contract import check_nbg
+from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
 from npuseal.publish.linking import link_problems
-from npuseal.publish.shelf import APPROVAL, RECORD, Record, Shelf, shipped_modes
+from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, shipped_modes
 from npuseal.schema import Model, parse_json, sha256
 from npuseal.trust import Approval, Trust, check_approval
 
@@ -59,7 +59,7 @@ def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
         raise RefusedError("\n  ".join([title, *(problem.describe() for problem in problems)]), hint)
 
 
-def read_published(shelf: Shelf, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
+def read_published(shelf: InstallPrefix, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
     folder, tree = shelf.path(graph, digest), shelf.tree
     entry = tree.find(folder)
     found = {path.removeprefix(f"{folder}/"): each for path, each in tree.walk(folder)} if _is(entry, "folder") else {}
@@ -86,7 +86,7 @@ def read_published(shelf: Shelf, graph: str, digest: str) -> tuple[Published | N
     return Published(folder, manifest, contents), problems
 
 
-def current_version(project: Project, shelf: Shelf, graph: str) -> Published:
+def current_version(project: Project, shelf: InstallPrefix, graph: str) -> Published:
     """Whole and within policy, so fit to run in a sandbox. Whether it is trusted is for an audit to say."""
     published, problems = read_published(shelf, graph, shelf.versions(graph).current)
     require_none(problems, f"{graph} is not as it was published", "Run `npuseal audit`.")
@@ -99,7 +99,7 @@ def current_version(project: Project, shelf: Shelf, graph: str) -> Published:
 class Auditor:
     project: Project
     trust: Trust
-    shelf: Shelf
+    shelf: InstallPrefix
 
     def everything(self, record: Record) -> list[Problem]:
         shelf = self.shelf

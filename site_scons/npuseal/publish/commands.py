@@ -12,7 +12,7 @@ from npuseal.images import open_image
 from npuseal.images.folder import Folder
 from npuseal.project import Project
 from npuseal.publish.install import Publisher, load_approved, load_trust
-from npuseal.publish.shelf import DEFAULT_PREFIX, Record, Shelf
+from npuseal.publish.prefix import DEFAULT_PREFIX, InstallPrefix, Record
 from npuseal.text import format_facts
 
 
@@ -78,6 +78,6 @@ def new_image(folder: Path, system: Path, target: str) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".npuseal-", dir=folder.absolute().parent) as scratch:
         image = Folder(shutil.copytree(system, Path(scratch, "root")))
-        shelf = Shelf.at(image)
+        shelf = InstallPrefix.at(image)
         image.commit(shelf.prefix, shelf.record_change(Record(target=target)), lambda _: None)
         image.root.rename(folder.absolute())

@@ -11,7 +11,7 @@ from npuseal.errors import InputError, RefusedError
 from npuseal.images.tree import Image, NewFile, NewLink, Tree
 from npuseal.project import Project
 from npuseal.publish.audit import Auditor, require_none
-from npuseal.publish.shelf import APPROVAL, DEFAULT_PREFIX, Record, Shelf, Versions, shipped_modes
+from npuseal.publish.prefix import APPROVAL, DEFAULT_PREFIX, InstallPrefix, Record, Versions, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
 
 
@@ -51,8 +51,8 @@ class Publisher:
     prefix: str = DEFAULT_PREFIX
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf.at(self.image, self.prefix)
+    def shelf(self) -> InstallPrefix:
+        return InstallPrefix.at(self.image, self.prefix)
 
     def publish(
         self, bundles: Sequence[Approved], target: str | None = None, *, allow_older: bool = False
@@ -103,7 +103,7 @@ class Publisher:
             raise RefusedError(
                 f"{shelf.prefix} in the image holds files that npuseal did not publish", "Choose another --prefix."
             )
-        known = record or Shelf.at(self.image).record()
+        known = record or InstallPrefix.at(self.image).record()
         if known and target not in {None, known.target}:
             raise RefusedError(f"the image is recorded as {known.target}, not {target}")
         target = known.target if known else target or bundles[0].approval.target
@@ -139,7 +139,7 @@ class Publisher:
         shelf = self.shelf
 
         def accept(tree: Tree) -> None:
-            auditor = Auditor(self.project, self.trust, Shelf(tree, shelf.prefix))
+            auditor = Auditor(self.project, self.trust, InstallPrefix(tree, shelf.prefix))
             for graph, digest in current.items():
                 problems = auditor.version(record.target, graph, digest, is_current=True)
                 if (link := tree.find(path := shelf.path(graph, "current"))) is None or link.target != digest:

@@ -5,9 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from npuseal.elf import Elf, Symbol, parse_elf
 from npuseal.errors import InputError
 from npuseal.images.tree import Tree
+from npuseal.policy.elf import Elf, Symbol, parse_elf
 
 MAX_LISTED = 8
 # The loader's default folders are compiled into it, and differ between distributions.

@@ -77,12 +77,12 @@ def draw(graph: Graph) -> Drawing:
 def _boxes(graph: Graph, group: int) -> list[Box]:
     """Each after its sources. Nodes are in such an order already, so grouping neighbours makes no cycle."""
     boxes: list[Box] = []
-    makers: dict[str, Box] = {}
+    producers: dict[str, Box] = {}
 
     def add(kind: str, words: tuple[str, str, str], reads: Sequence[str], writes: Sequence[str]) -> None:
-        sources = list(dict.fromkeys(makers[name] for name in reads if name in makers))
+        sources = list(dict.fromkeys(producers[name] for name in reads if name in producers))
         boxes.append(Box(kind, shorten(words[0], LABEL), shorten(words[1], DETAIL), words[2], sources))
-        makers.update(dict.fromkeys(writes, boxes[-1]))
+        producers.update(dict.fromkeys(writes, boxes[-1]))
 
     for names in _ports(graph.inputs):
         add("input", _port_words("input", graph.select(names)), (), names)

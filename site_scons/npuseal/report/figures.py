@@ -9,13 +9,13 @@ from pydantic import Field, ValidationError
 
 from npuseal.bundle.seal import Bundle
 from npuseal.bundle.verify import Verified
+from npuseal.execution.readings import SERIES
 from npuseal.graph.oracle import errors_in_codes
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import Type
 from npuseal.policy.report import Result
 from npuseal.policy.rule import Rule
 from npuseal.policy.rules import RULES
-from npuseal.runs.readings import SERIES
 from npuseal.schema import Model
 from npuseal.trust.evidence import Evidence
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
-from npuseal.build.evidence import approval_grounds, read_evidence
 from npuseal.bundle.seal import Bundle, open_bundle
 from npuseal.bundle.verify import Verified, verify
 from npuseal.errors import RefusedError
+from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
+from npuseal.publish.approve import approval_grounds
 from npuseal.trust.evidence import Evidence, evidence_folder
 
 

@@ -1,4 +1,4 @@
-"""Offline containers on this machine's Docker engine. Each is in the hands of a keeper.py."""
+"""Offline containers on this machine's Docker engine. Each is in the hands of a container_supervisor.py."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ ADVICE = (
     "sandbox=docker needs a running Docker engine on this machine, and the right to use its socket, which the group "
     "`docker` usually has. DOCKER_HOST=unix://PATH names another socket. The default, sandbox=bwrap, needs no engine."
 )
-KEEPER = Path(__file__).with_name("keeper.py")
+KEEPER = Path(__file__).with_name("container_supervisor.py")
 COMPILER_PROCESSES = 64
 
 Stream = IO[bytes] | int

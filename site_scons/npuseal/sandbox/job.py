@@ -1,4 +1,4 @@
-"""What every kind of sandbox is asked to do. Each starts warden.cc, which starts the program."""
+"""What every kind of sandbox is asked to do. Each starts sandbox_init.cc, which starts the program."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -13,9 +13,9 @@ from SCons.Errors import BuildError
 from npuseal import files
 from npuseal.build.layout import Layout, Stage, own_code, stages
 from npuseal.build.options import Options, describe_options, parse_options
-from npuseal.errors import InputError, NpusealError, as_ours
+from npuseal.errors import InputError, NpusealError, to_npuseal_error
 from npuseal.project import Project
-from npuseal.startup import hurry
+from npuseal.startup import tune_startup
 from npuseal.text import printable
 from npuseal.tools import Tool, require
 
@@ -28,7 +28,7 @@ class StageError(BuildError):  # type: ignore[misc]
 
 
 def configure(arguments: Iterable[tuple[str, str]]) -> None:
-    hurry()
+    tune_startup()
     project = Project(Path(Script.Dir("#").abspath))
     Script.DefaultEnvironment(tools=[])  # no host compiler can be picked up
     if Script.GetOption("help"):
@@ -37,7 +37,7 @@ def configure(arguments: Iterable[tuple[str, str]]) -> None:
     try:
         _declare(project, _options(project, arguments))
     except (NpusealError, OSError) as failure:
-        error = as_ours(failure)
+        error = to_npuseal_error(failure)
         sys.stderr.write(f"npuseal: {error.verdict}: {error}\n")
         Script.Exit(error.exit_status)
 
@@ -124,7 +124,7 @@ def _run_stage(project: Project, options: Options, layout: Layout, stage: Stage)
 
 def _publish(project: Project, options: Options, bundles: list[Path], image: Path) -> str:
     from npuseal.publish.commands import publish
-    from npuseal.publish.shelf import DEFAULT_PREFIX
+    from npuseal.publish.prefix import DEFAULT_PREFIX
 
     return publish(
         project, bundles, image, trust_file=options.trust, prefix=options.prefix or DEFAULT_PREFIX
@@ -142,7 +142,7 @@ class _Work:
         try:
             summary = self._function()
         except (NpusealError, OSError) as failure:
-            error = as_ours(failure)
+            error = to_npuseal_error(failure)
             text = f"{error.verdict}: {error}"
             if self._bundle and self._bundle.exists():
                 text += f"\ndist/{self._bundle.name} is from an earlier build."

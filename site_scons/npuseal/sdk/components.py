@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from elftools.elf.enums import ENUM_E_MACHINE
 
-from npuseal.elf import MACHINES, Elf, parse_elf
 from npuseal.errors import InputError, RefusedError
+from npuseal.policy.elf import MACHINES, Elf, parse_elf
 from npuseal.schema import Bytes, sha256
 from npuseal.sdk.contract import CodeRange
 from npuseal.sdk.inventory import PROFILE_VARIABLE, SIMULATOR_VARIABLE, Component, Role

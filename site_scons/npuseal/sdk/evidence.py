@@ -11,7 +11,7 @@ from npuseal.sdk.closure import GraphPath
 from npuseal.sdk.contract import Pin, Source
 from npuseal.sdk.gates import GATES, Gate
 from npuseal.sdk.inventory import Inventory
-from npuseal.target import Chip, HostCompiler
+from npuseal.targets.target import Chip, HostCompiler
 
 Verdict = Literal["blocked", "statically qualified", "qualified"]
 

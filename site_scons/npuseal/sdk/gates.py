@@ -9,7 +9,7 @@ from npuseal.sdk.closure import GraphPath, nearest
 from npuseal.sdk.components import reads_profile
 from npuseal.sdk.contract import Contract, Source, enclosing
 from npuseal.sdk.inventory import HEADERS, PROFILE_VARIABLE, SIMULATOR_VARIABLE, Component, Inventory, Words
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 COMPILE_GATE = "fixed Conv compile"
 GATES = (

@@ -15,7 +15,7 @@ from npuseal.sdk.gates import Case, judge, request
 from npuseal.sdk.inventory import HEADERS, Component, Inventory, Words
 from npuseal.sdk.stream import Stream, UnsoundError
 from npuseal.sdk.walk import MAX_RECORDS, Progress, walk
-from npuseal.target import Target
+from npuseal.targets.target import Target
 from npuseal.text import MAX_TEXT_BYTES
 
 MAX_PROFILE_BYTES = 4096

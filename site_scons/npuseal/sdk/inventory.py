@@ -7,7 +7,7 @@ from pydantic import Field
 
 from npuseal.schema import Bytes, Model
 from npuseal.sdk.contract import Pin
-from npuseal.target import Chip
+from npuseal.targets.target import Chip
 
 Role = Literal["tim-vx", "ovxlib", "openvx", "driver", "simulator", "shader compiler", "viplite", "other"]
 PROFILE_VARIABLE, SIMULATOR_VARIABLE = "VIV_GPU_FILE", "VSIMULATOR_CONFIG"

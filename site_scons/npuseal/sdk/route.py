@@ -4,7 +4,7 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.devices.device import Device, Task, nbg_written
-from npuseal.devices.simulator import Parts
+from npuseal.devices.simulator import SimulatorFiles
 from npuseal.devices.virtual import PROFILE, NoKernelSdk
 from npuseal.errors import BlockedError, NpusealError, RefusedError
 from npuseal.graph.model import Graph
@@ -21,13 +21,13 @@ from npuseal.sdk.inspection import quietly
 from npuseal.sdk.inventory import PROFILE_VARIABLE, Words
 from npuseal.sdk.stream import Stream
 from npuseal.sdk.walk import Progress, walk
-from npuseal.target import Target
+from npuseal.targets.target import Target
 
 MAX_OUTPUT_BYTES = 1 << 16
 AGAIN = "Run `npuseal sdk compile` on the package, for this target and on this machine."
 
 
-def qualified_compiler(evidence: Path, target: Target, parts: Parts, sandbox: Sandbox) -> Device:
+def qualified_compiler(evidence: Path, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox) -> Device:
     """The compiler that this evidence is of, if all eight gates passed for this chip and its files are unchanged."""
     record = parse_evidence(files.read(evidence), str(evidence))
     if (record.chip, record.minimums) != (target.chip, target.host_compiler):
@@ -36,7 +36,7 @@ def qualified_compiler(evidence: Path, target: Target, parts: Parts, sandbox: Sa
     if waiting := [gate.name for gate in record.gates if gate.status != "pass"]:
         hint = f"Ask the vendor for this: {record.request}" if record.request else AGAIN
         raise BlockedError(f"{evidence}: the package has not passed: {', '.join(waiting)}", hint)
-    return _compiler(record, target, parts, sandbox)
+    return _compiler(record, target, simulator_files, sandbox)
 
 
 def unpack(archive: Path, evidence: Evidence, target: Target, progress: Progress = quietly) -> None:
@@ -58,10 +58,16 @@ def unpack(archive: Path, evidence: Evidence, target: Target, progress: Progress
 
 
 def compile_once(
-    evidence: Evidence, target: Target, graph: Graph, program: Bytes, limits: Limits, parts: Parts, sandbox: Sandbox
+    evidence: Evidence,
+    target: Target,
+    graph: Graph,
+    program: Bytes,
+    limits: Limits,
+    simulator_files: SimulatorFiles,
+    sandbox: Sandbox,
 ) -> Evidence:
     """The eighth gate, for a package that has been unpacked. A failure is recorded, and never tried again."""
-    compiler = _compiler(evidence, target, parts, sandbox)
+    compiler = _compiler(evidence, target, simulator_files, sandbox)
     outcome = compiler.execute(Task({"bin/compile": program}, ["bin/compile", "--a1"], limits, fetch=True))
     gates = (*evidence.gates[:-1], judge_compile(outcome, graph, target))
     attempt = Attempt(
@@ -128,7 +134,7 @@ def _folder(evidence: Evidence, target: Target) -> Path:
     return home() / "compilers" / sha256(canonical(_hashes(evidence, target)))[:20]
 
 
-def _compiler(evidence: Evidence, target: Target, parts: Parts, sandbox: Sandbox) -> NoKernelSdk:
+def _compiler(evidence: Evidence, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox) -> NoKernelSdk:
     folder, hashes = _folder(evidence, target), _hashes(evidence, target)
     if not folder.is_dir():
         raise BlockedError("the package's libraries are not unpacked here", AGAIN)
@@ -148,7 +154,7 @@ def _compiler(evidence: Evidence, target: Target, parts: Parts, sandbox: Sandbox
     if not (has_reader and has_profile):
         finding = f"the graph path does not read {PROFILE_VARIABLE}, or the profile is not {target.chip.name}'s"
         raise RefusedError(f"{folder}: whatever the evidence says, {finding}", hint)
-    return NoKernelSdk(target, parts, sandbox, folder)
+    return NoKernelSdk(target, simulator_files, sandbox, folder)
 
 
 def _pin(data: bytes) -> Pin:

@@ -6,11 +6,11 @@ import inspect
 import pkgutil
 from typing import NamedTuple
 
+from npuseal.backend.plan import Kernel, Plan
 from npuseal.errors import InputError
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Graph, Node
 from npuseal.graph.ops.base import Operation
-from npuseal.graph.plan import Kernel, Plan
 from npuseal.schema import validate
 
 OPERATIONS: dict[str, type[Operation]] = {
@@ -49,15 +49,15 @@ def lower(graph: Graph) -> Plan:
     return plan
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     compile_seconds: int
     frame_seconds: int
 
 
-def patience(graph: Graph) -> Patience:
+def timeouts(graph: Graph) -> Timeouts:
     """When to call it a hang: several times what the slowest device, the simulator, was seen to take."""
     work = sum(operation_of(n).cost(graph.select(n.inputs), graph.by_name[n.outputs[0]]) for n in graph.nodes)
     if graph.is_contract:
         work = UNSEEN_WORK * sum(tensor.size for tensor in graph.select(graph.inputs))
     frame = 30 + len(graph.nodes) + work // 1_000_000
-    return Patience(frame + 90 + 30 * len(graph.nodes), frame)
+    return Timeouts(frame + 90 + 30 * len(graph.nodes), frame)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npuseal.backend.plan import Kernel, Plan, vendor_axis
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.base import FLOAT32_MAX, Integer, Operation, Real, checked_axis
-from npuseal.graph.plan import Kernel, Plan, vendor_axis
 
 
 class Activation(Operation):

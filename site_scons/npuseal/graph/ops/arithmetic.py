@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from npuseal.backend.plan import Kernel
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.base import Operation
-from npuseal.graph.plan import Kernel
 
 
 class Broadcasting(Operation):

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import AfterValidator, Field
 
+from npuseal.backend.plan import Kernel, Plan, vendor_order
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.plan import Kernel, Plan, vendor_order
 from npuseal.schema import Model
 
 ACTIVATION_TYPES = ("uint8", "int8", "float16")

@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from npuseal.backend.plan import Kernel, Plan, vendor_axis, vendor_order
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.base import RESHAPE, Count, Integer, Operation, checked_axis, require_one_type, reshape
-from npuseal.graph.plan import Kernel, Plan, vendor_axis, vendor_order
 
 
 class Reshape(Operation):

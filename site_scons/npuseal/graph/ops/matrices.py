@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from npuseal.backend.plan import Kernel, Plan
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.activations import sigmoid
 from npuseal.graph.ops.base import RESHAPE, Flag, Operation, require_one_type, require_shape, require_weights, reshape
-from npuseal.graph.plan import Kernel, Plan
 
 FULLY_CONNECTED = Kernel("FullyConnected", "fullyconnected.h", ("uint32_t = 0u", "uint32_t"))
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
+from npuseal.backend.plan import Argument, Kernel, Plan, vendor_order
 from npuseal.graph.definition import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.base import (
@@ -21,7 +22,6 @@ from npuseal.graph.ops.base import (
     require_weights,
     reshape,
 )
-from npuseal.graph.plan import Argument, Kernel, Plan, vendor_order
 
 Pad = Annotated[int, Field(strict=True, ge=0, le=0xFFFF)]
 

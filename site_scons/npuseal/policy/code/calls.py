@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from npuseal.elf import Elf
 from npuseal.policy.code import values
 from npuseal.policy.code.flow import Flow
 from npuseal.policy.code.listing import R_JUMP_SLOT, Instruction, Listing, evidence
 from npuseal.policy.code.values import Address, Imported, Load, Number, Registers, Sum, This, Value
+from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, UndecidedError
 
 # What fills a slot, in the order in which each needs the one before.

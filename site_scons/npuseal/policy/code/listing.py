@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import capstone
 
-from npuseal.elf import Elf
+from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, UndecidedError
 
 MAX_CODE_BYTES = 512 << 10

@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from npuseal.graph import table as layout
-from npuseal.graph.lookup import lookup_table
+from npuseal.backend import table as layout
+from npuseal.backend.lookup import lookup_table
+from npuseal.backend.plan import Plan
 from npuseal.graph.ops import lower
-from npuseal.graph.plan import Plan
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject
 from npuseal.schema import sha256

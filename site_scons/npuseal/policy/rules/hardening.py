@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 
-from npuseal.elf import Elf
+from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject
 

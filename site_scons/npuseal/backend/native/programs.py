@@ -1,0 +1,200 @@
+"""Cross-compile a graph's programs: a small generated table, linked with fixed C++ that is built once."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal.backend import table as tables
+from npuseal.backend.lookup import lookup_table
+from npuseal.backend.native.render import render
+from npuseal.backend.native.sdk import Sdk
+from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
+from npuseal.backend.plan import Kernel
+from npuseal.bundle.members import library_name
+from npuseal.errors import RefusedError
+from npuseal.graph.model import Graph
+from npuseal.graph.ops import lower, timeouts
+from npuseal.project import files_under, fingerprint
+from npuseal.schema import Bytes, sha256
+from npuseal.targets.target import Target
+from npuseal.tools import built_once
+
+SOURCES = Path(__file__).parent / "src"
+TEMPLATES = Path(__file__).parent / "templates"
+
+HARDENING = ("-fPIC", "-fstack-protector-strong", "-fstack-clash-protection", "-D_FORTIFY_SOURCE=2")
+PROVABILITY = (
+    *("-fno-exceptions", "-fno-rtti", "-fno-jump-tables"),  # each brings indirect branches
+    *("-fno-devirtualize", "-fno-section-anchors", "-fno-ipa-ra"),  # keep calls and addresses in their plain form
+    *("-ffunction-sections", "-fdata-sections"),  # so that the linker drops what a program does not call
+    *("-fvisibility-inlines-hidden", "-fno-sized-deallocation", "-mno-outline-atomics"),
+)
+LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug",)
+EXPORTS = {"open": "npuseal_open", "run": "npuseal_run", "counters": "npuseal_get_counters", "close": "npuseal_close"}
+BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
+
+
+@dataclass(frozen=True)
+class Program:
+    source: bytes
+    binary: bytes
+
+
+@dataclass(frozen=True)
+class ProgramBuilder:
+    compiler: Compiler
+    sdk: Sdk
+    target: Target
+
+    def compile_program(self, graph: Graph) -> Program:
+        plan = lower(graph)
+        kernels = [step.kernel for step in plan.steps]
+        source = _generate(
+            "compile.cc.j2",
+            graph,
+            tables.compile_table(plan),
+            watchdog=timeouts(graph).compile_seconds,
+            weights_size=len(plan.weights),
+            kernels=[kernel.name for kernel in kernels],
+            description=_description(graph),
+        )
+        parts: list[str | Kernel] = ["compile", "process", "vx", *dict.fromkeys(kernels)]
+        return self.link(source, plan.weights, parts, ["-pie"])
+
+    def runner(self, graph: Graph, nbg: Bytes) -> Program:
+        return self.link(_runner_source(graph, nbg), b"", ["run", "process", "npu", "sha256", "vx"], ["-pie"])
+
+    def library(self, graph: Graph, nbg: Bytes) -> Program:
+        """Its functions have the graph's name, so that one application can use several graphs."""
+        table, prefix = lookup_table(graph), library_name(graph.name)
+        flags = [
+            *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
+            *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
+        ]
+        exports = {"exports": f"{{ global: {''.join(f'{prefix}_{name}; ' for name in EXPORTS)}local: *; }};".encode()}
+        parts = ["library", "npu", "sha256", "vx"]
+        return self.link(_runner_source(graph, nbg, len(table)), table, parts, flags, exports)
+
+    def link(
+        self,
+        source: bytes,
+        weights: Bytes,
+        parts: Sequence[str | Kernel],
+        flags: Sequence[str],
+        more: Mapping[str, bytes] | None = None,
+    ) -> Program:
+        with ThreadPoolExecutor(2) as pool:
+            checked = pool.submit(self.check_vtables)
+            objects = list(pool.map(self.fixed_object, parts))
+        checked.result()
+        inputs: dict[str, Bytes | Path] = {
+            "graph.cc": source,
+            "constants.bin": weights,
+            "libtim-vx.so": self.sdk.library,
+            **(more or {}),
+        }
+        # Whether the SDK's own needs are met is decided against the image, when publishing.
+        libraries = ["libtim-vx.so", "-Wl,--allow-shlib-undefined"]
+        arguments: list[str | Path] = [*self.flags, *LINKING, *flags, "graph.cc", *objects, *libraries]
+        return Program(source, self.compiler.build(arguments, inputs | self._headers))
+
+    @property
+    def flags(self) -> list[str]:
+        protection = "+".join(BRANCH_PROTECTION[kind] for kind in self.target.abi.branch_protection) or "none"
+        return [
+            *COMMON_FLAGS,
+            *HARDENING,
+            *PROVABILITY,
+            f"-mbranch-protection={protection}",
+            "-Isrc",
+            "-isystem",
+            "sdk",
+        ]
+
+    def fixed_object(self, part: str | Kernel) -> Path:
+        if isinstance(part, Kernel):
+            return self._compile_once(part.name, render(TEMPLATES / "kernel.cc.j2", kernel=part), "-c")
+        return self._compile_once(part, (SOURCES / f"{part}.cc").read_bytes(), "-c")
+
+    def check_vtables(self) -> None:
+        """Policy reads virtual calls by their offsets, so the target's must be those of the headers in use."""
+        assembly = self._compile_once("vtables", (SOURCES / "vtables.cc").read_bytes(), "-S").read_text()
+        pattern = r"^([A-Za-z]+)_([A-Za-z]+):\s+\.xword\s+(\d+)"
+        found = {f"{kind}::{name}": int(at) for kind, name, at in re.findall(pattern, assembly, re.MULTILINE)}
+        if found != self.target.abi.vtables:
+            table = "".join(f'\n"{method}" = {offset}' for method, offset in sorted(found.items()))
+            raise RefusedError(
+                f"the SDK's headers lay out TIM-VX's classes differently from the target {self.target.name}",
+                f"If this is the device's SDK, put this in toolchains/targets/{self.target.name}.toml:\n"
+                f"[abi.vtables]{table}",
+            )
+
+    @property
+    def _headers(self) -> dict[str, Path]:
+        return {"src": SOURCES, "sdk": self.sdk.include}
+
+    def _compile_once(self, name: str, source: bytes, stage: str) -> Path:
+        def build(folder: Path) -> None:
+            output = self.compiler.build([*self.flags, stage, f"{name}.cc"], {f"{name}.cc": source, **self._headers})
+            (folder / "object.o").write_bytes(output)
+
+        inputs = [self.compiler.identity, self.sdk.headers_digest, _own_headers(), sha256(source), *self.flags]
+        return built_once(name, inputs, build) / "object.o"
+
+
+@functools.cache
+def _own_headers() -> str:
+    return fingerprint(path for path in files_under(SOURCES) if path.suffix == ".h")
+
+
+def library_header(graph: Graph) -> bytes:
+    return render(
+        TEMPLATES / "library.h.j2",
+        name=graph.name,
+        prefix=library_name(graph.name),
+        types=(SOURCES / "npuseal_types.h").read_text(),
+        ports={"input": graph.select(graph.inputs), "output": graph.select(graph.outputs)},
+        has_table=bool(lookup_table(graph)),
+    )
+
+
+def _runner_source(graph: Graph, nbg: Bytes, table_size: int = 0) -> bytes:
+    return _generate(
+        "run.cc.j2",
+        graph,
+        tables.runner_table(graph),
+        watchdog=timeouts(graph).frame_seconds,
+        weights_size=table_size,
+        pin_magic=tables.PIN_MAGIC,
+        nbg_size=len(nbg),
+        nbg_sha256=bytes.fromhex(sha256(nbg)),
+    )
+
+
+def _generate(template: str, graph: Graph, table: tables.Table, watchdog: int, **values: object) -> bytes:
+    return render(
+        TEMPLATES / template,
+        name=graph.name,
+        table=table,
+        header=(len(table.tensors), len(table.steps), len(table.words), table.inputs, table.outputs, watchdog),
+        graph_magic=tables.GRAPH_MAGIC,
+        weights_magic=tables.WEIGHTS_MAGIC.decode(),
+        tensor_fields=tables.TENSOR_FIELDS,
+        step_fields=tables.STEP_FIELDS,
+        **values,
+    )
+
+
+def _description(graph: Graph) -> str:
+    """For people; policy ignores it. Tensors go by position, as a user's name could look like a path."""
+    fields = {
+        "graph": graph.name,
+        "operations": [node.op for node in graph.nodes],
+        "inputs": [tensor.describe() for tensor in graph.select(graph.inputs)],
+        "outputs": [tensor.describe() for tensor in graph.select(graph.outputs)],
+    }
+    return json.dumps(fields) + "\n"

@@ -1,0 +1,1 @@
+"""Run a bundle's programs on any device, and keep evidence of each run."""

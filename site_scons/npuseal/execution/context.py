@@ -1,0 +1,85 @@
+"""Chooses the compilers, the sandbox and the device that a command works with."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from npuseal.backend.native.programs import ProgramBuilder
+from npuseal.backend.native.sdk import load_sdk
+from npuseal.backend.native.toolchain import Compiler
+from npuseal.devices.device import Device
+from npuseal.devices.simulator import SimulatorFiles
+from npuseal.devices.virtual import VirtualDevice
+from npuseal.errors import BlockedError
+from npuseal.execution.settings import VIRTUAL, Settings
+from npuseal.graph.model import Graph
+from npuseal.graph.ops import timeouts
+from npuseal.sandbox import Bubblewrap, Docker, Engine, Limits, Sandbox
+from npuseal.targets.target import Target
+from npuseal.tools import Tool
+
+
+@dataclass(frozen=True)
+class ExecutionContext:
+    settings: Settings = field(default_factory=Settings)
+    records: Path = Path("dist/device-records")  # where a live device's runs are recorded
+
+    @cached_property
+    def engine(self) -> Engine | None:
+        return Engine() if self.settings.sandbox == Docker.name else None
+
+    @cached_property
+    def simulator_files(self) -> SimulatorFiles:
+        tools = (Tool.GCC_AARCH64, Tool.GCC_X86_64)
+        return SimulatorFiles(*(Compiler(tool, self.settings.launcher, self.engine) for tool in tools))
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        return (
+            Docker(self.simulator_files.warden, self.engine) if self.engine else Bubblewrap(self.simulator_files.warden)
+        )
+
+    def programs(self, target: Target) -> ProgramBuilder:
+        sdk = load_sdk(self.settings.sdk, target) if self.settings.sdk else self.simulator_files.interface
+        return ProgramBuilder(self.simulator_files.cross, sdk, target)
+
+    def device(self, target: Target, root: Path | None = None) -> Device:
+        if self.settings.device != VIRTUAL:
+            from npuseal.devices.remote import connect
+
+            return connect(self.settings.device, target, self.records)
+        if VirtualDevice.origin not in target.origins:
+            raise simulator_refused(target, "Name a real device: adb://SERIAL or ssh://HOST.")
+        return VirtualDevice(target, self.simulator_files, self.sandbox, root)
+
+    def require_runnable(self, target: Target, *, has_sdk: bool) -> None:
+        """The virtual device brings its own TIM-VX. A live one may not."""
+        if self.settings.device != VIRTUAL and target.needs_sdk and not has_sdk:
+            raise BlockedError(
+                f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
+                "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.",
+            )
+
+    def require_sandbox_for(self, target: Target) -> None:
+        """Where the simulator may not compile, an untried compiler does, and no privileged daemon may start it."""
+        if self.settings.sandbox == Docker.name and VirtualDevice.origin not in target.origins:
+            hint = "Use the default sandbox, bwrap, on a machine that allows user namespaces."
+            raise BlockedError(f"an NBG for the target {target.name} is never compiled with Docker", hint)
+
+    def limits(self, graph: Graph, frames: int = 0) -> Limits:
+        """For a compile, or for a run of so many frames. They grow with the graph, unless the user sets them."""
+        compile_seconds, frame_seconds = timeouts(graph)
+        seconds = frame_seconds * (2 + min(frames, 10) + frames // 100) if frames else compile_seconds + 10
+        tensors_mib = sum(tensor.nbytes for tensor in graph.tensors) >> 20
+        scaled = {
+            "cpu_seconds": seconds,
+            "wall_seconds": seconds,
+            "memory_mib": 2048 + 32 * tensors_mib,
+            "file_mib": 64 + 4 * tensors_mib + (frames * (graph.frame_bytes(graph.outputs) + 64) >> 20),
+        }
+        return Limits.model_validate(scaled | {key: int(value) for key, value in self.settings.limits})
+
+
+def simulator_refused(target: Target, hint: str) -> BlockedError:
+    refusal = f"the target {target.name} does not accept {VirtualDevice.description}, so it was not started"
+    return BlockedError(refusal, hint)

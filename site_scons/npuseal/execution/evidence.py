@@ -1,0 +1,46 @@
+"""A folder of evidence: one file for each run, never replaced."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npuseal import files
+from npuseal.schema import parse_json
+from npuseal.text import MAX_TEXT_BYTES
+from npuseal.trust.evidence import Evidence, evidence_folder
+
+if TYPE_CHECKING:
+    from npuseal.bundle.seal import Bundle
+
+
+def read_evidence(folder: Path) -> list[Evidence]:
+    """Oldest first. A file that cannot be read is an error: it could be the one that records a failure."""
+    paths = sorted(path for path in folder.glob("*.json") if not path.name.startswith("."))
+    return [parse_json(Evidence, files.read(path, MAX_TEXT_BYTES), str(path)) for path in paths]
+
+
+def write_evidence(folder: Path, evidence: Evidence) -> Path:
+    path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
+    files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
+    return path
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def record_build(path: Path, bundle: "Bundle", runs: dict[str, dict[str, Any]]) -> None:
+    """Which sandbox or live device ran the vendor's code. In the bundle, that would change its digest."""
+    places = {run: str(record.get("sandbox") or record.get("url")) for run, record in runs.items()}
+    evidence = Evidence(
+        bundle=bundle.digest,
+        time=now(),
+        mode="build",
+        verdict="pass",
+        ran_on=bundle.manifest.qualification.ran_on,
+        device=", ".join(sorted(set(places.values()))) or "nothing",
+        summary=places,
+        record=runs,
+    )
+    write_evidence(evidence_folder(path), evidence)

@@ -1,0 +1,54 @@
+"""Run one mode once, and keep evidence of however it ends."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from npuseal.devices.device import place_of
+from npuseal.errors import InputError, NpusealError
+from npuseal.execution.evidence import now, write_evidence
+from npuseal.execution.modes import Modes, Result
+from npuseal.execution.vendor import WrongResultsError
+from npuseal.trust.evidence import Evidence, Mode
+
+NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing about hardware"
+
+
+def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder: Path) -> tuple[Result, Evidence, Path]:
+    device = modes.logged.device
+    facts: dict[str, Any] = {
+        "bundle": modes.subject.digest,
+        "time": now(),
+        "mode": mode,
+        "ran_on": None,
+        "device": modes.context.settings.device,
+    }
+    try:
+        facts |= {"ran_on": place_of(device), "device": device.description}
+        result = work()
+    except InputError:
+        raise
+    except NpusealError as error:
+        facts["verdict"] = "wrong" if isinstance(error, WrongResultsError) else "failed"
+        path = write_evidence(folder, Evidence(**facts, summary={"reason": error.message}))
+        error.hint = f"{error.hint}\nThe failure is recorded in {path}".lstrip()
+        raise
+    comparison, record = result.comparison, result.outcome.record
+    found = (
+        f"{comparison.frames:,} frames, {comparison.describe()}" if comparison else "NOT COMPARED: there is no oracle"
+    )
+    summary = {mode: found, **result.summary}
+    if mode == "soak":
+        summary["temperature"] = _temperatures(record.get("temperature") or {})
+    if result.measurements and facts["ran_on"] == "simulator":
+        summary["note"] = NOT_HARDWARE
+    evidence = Evidence(
+        **facts, verdict="pass", comparison=comparison, measurements=result.measurements, summary=summary, record=record
+    )
+    return result, evidence, write_evidence(folder, evidence)
+
+
+def _temperatures(readings: dict[str, dict[str, float]]) -> str:
+    before, after = readings.get("before", {}), readings.get("after", {})
+    changes = [f"{zone} {before[zone]:.1f} to {after[zone]:.1f} °C" for zone in before if zone in after]
+    return ", ".join(changes) or "no sensor"

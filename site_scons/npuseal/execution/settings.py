@@ -1,0 +1,38 @@
+"""Where programs are built and run. This module is light, as even a build with nothing to do reads it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from npuseal.errors import InputError, unknown
+
+VIRTUAL = "virtual"
+SANDBOXES = ("bwrap", "docker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The choices that an `ExecutionContext` follows.
+
+    Attributes:
+        device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
+        sandbox: What isolates vendor code on this machine: `bwrap` or `docker`.
+        sdk: The folder of the device's own TIM-VX, to link against and seal.
+        launcher: The full path of a program that starts the C++ compiler, such as ccache.
+        limits: Names and values of the sandbox limits that are not to follow the graph's size.
+
+    Raises:
+        InputError: The device or the sandbox is none of those.
+
+    """
+
+    device: str = VIRTUAL
+    sandbox: str = SANDBOXES[0]
+    sdk: Path | None = None
+    launcher: str | None = None
+    limits: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.sandbox not in SANDBOXES:
+            raise unknown("sandbox", self.sandbox, SANDBOXES)
+        if self.device != VIRTUAL and not self.device.lower().startswith(("adb://", "ssh://")):
+            raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {self.device!r}")

@@ -1,0 +1,152 @@
+"""Run the two programs, and believe nothing about the result that was not seen: status 0 alone proves nothing."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from npuseal import files
+from npuseal.devices.device import Device, Task, nbg_written
+from npuseal.errors import BlockedError, RefusedError
+from npuseal.graph.model import Graph
+from npuseal.graph.oracle import Comparison, compare
+from npuseal.sandbox import Limits, Outcome
+from npuseal.schema import Bytes, sha256
+from npuseal.targets.target import Target
+
+ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
+UNKNOWN_CHIP = b"Warning: not found GPU configuration"
+NEWEST_SIMULATED = 0x00010020  # the NBG version that the simulator writes; it loads older ones too
+
+
+class UnknownChipError(BlockedError):
+    """The simulator took another chip for the one that it was given, so its failure says nothing of the program."""
+
+
+class WrongResultsError(RefusedError):
+    """The runner ran to its end, and gave other values than it should."""
+
+
+@dataclass(frozen=True)
+class LoggingDevice:
+    """A device whose every run leaves a log."""
+
+    device: Device
+    logs: Path
+    records: dict[str, object] = field(default_factory=dict)  # of the sandbox or live device, by run
+
+    def execute(self, name: str, task: Task) -> Outcome:
+        outcome = self.device.execute(task)
+        self.records[name] = outcome.record
+        record = {
+            "command": task.command,
+            "device": self.device.description,
+            "limits": task.limits.model_dump(),
+            "status": outcome.status,
+            "files": {path: sha256(content) for path, content in sorted(outcome.files.items())},
+        }
+        files.write(self.logs / f"{name}.json", json.dumps(record, indent=2).encode())
+        files.write(self.logs / f"{name}.log", _printed(task, outcome))
+        if outcome.status != 0:
+            if UNKNOWN_CHIP in _printed(task, outcome):
+                raise UnknownChipError("the simulator does not know the target's chip.name")
+            raise self.failure(name, task, outcome, outcome.ending)
+        return outcome
+
+    def failure(self, name: str, task: Task, outcome: Outcome, reason: str) -> RefusedError:
+        message = f"`{' '.join(task.command)}` failed on {self.device.description}: {reason}"
+        lines = lines_that_matter(_printed(task, outcome))
+        return RefusedError("\n  ".join([message, *lines]), f"The whole log is {self.logs / name}.log")
+
+
+def lines_that_matter(log: bytes) -> list[str]:
+    """The vendor's first complaint is the cause; what follows it is mostly echo. Our own last word comes last."""
+    lines = [re.sub(r"[^ -~]", "", line).strip() for line in log.decode(errors="replace").splitlines()]
+    lines = [re.sub(r"\[/\S*/", "[", line)[:300] for line in lines if line]
+    return list(dict.fromkeys([*list(filter(ALARMING.search, lines))[:2], *lines[-1:]]))
+
+
+def compile_twice(
+    logged: LoggingDevice, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
+) -> bytes:
+    """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
+
+    def attempt(name: str) -> bytes:
+        task = Task({"bin/compile": program, **(libraries or {})}, ["bin/compile", f"--{name}"], limits, fetch=True)
+        outcome = logged.execute(name, task)
+        try:
+            return nbg_written(outcome, name)
+        except RefusedError as error:
+            raise logged.failure(name, task, outcome, error.message) from None
+
+    if logged.device.is_exclusive:  # one graph at a time, and nothing more after a failure
+        first, second = map(attempt, ("a1", "a2"))
+    else:
+        with ThreadPoolExecutor(2) as pool:
+            first, second = pool.map(attempt, ("a1", "a2"))
+    if first != second:
+        files.write(logged.logs / "a1.nb", first)
+        files.write(logged.logs / "a2.nb", second)
+        raise RefusedError(
+            f"two compiles of one graph gave different NBGs: {sha256(first)} and {sha256(second)}",
+            f"A compiler that does not repeat itself cannot be audited. Both files are in {logged.logs}.",
+        )
+    return first
+
+
+def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str], *, is_simulated: bool) -> str | None:
+    """Why an NBG cannot be qualified, as far as that is known without starting anything."""
+    if is_simulated and "simulator" not in target.origins:
+        return f"the target {target.name} does not accept the simulator"
+    if is_simulated and version > NEWEST_SIMULATED:
+        return f"the simulator cannot load NBG version {version:#010x}"
+    if not names:
+        return f"the contract has no vectors in graphs/{graph.name}/vectors"
+    return None
+
+
+def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: bytes = b"") -> Task:
+    """`members` are named as in a bundle."""
+    staged = {name: each for name, each in members.items() if name in {"bin/run", "graph.nb"} or name[:4] == "lib/"}
+    return Task(staged, ["bin/run", mode], limits, stdin)
+
+
+def run_runner(logged: LoggingDevice, task: Task, size: int) -> Outcome:
+    mode = task.command[1]
+    outcome = logged.execute(mode, task)
+    if len(outcome.stdout) != size:
+        raise logged.failure(mode, task, outcome, f"expected {size:,} bytes of results, found {len(outcome.stdout):,}")
+    return outcome
+
+
+def require_agreement(
+    device: Device, graph: Graph, expected: Bytes, found: Bytes, names: Sequence[str] = ()
+) -> Comparison:
+    comparison = compare(graph, expected, found)
+    if first := comparison.first:
+        reference = "its vectors" if graph.is_contract else "the oracle"
+        vector = f"That frame is the vector {names[first.frame]!r}. " if names else ""
+        raise WrongResultsError(
+            f"{graph.name} on {device.description} disagrees with {reference}: {comparison.describe()}",
+            f"{vector}The graph's tolerance is {graph.tolerance}; raise it only if the product can bear that error.",
+        )
+    return comparison
+
+
+def qualify(
+    logged: LoggingDevice, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
+) -> tuple[Outcome, Comparison]:
+    """Run the vectors among `members`. The results that it returns have passed."""
+    if not names:
+        raise BlockedError(f"{graph.name} has no vectors to run", f"Add some to graphs/{graph.name}/vectors.")
+    expected = members["vectors/expected.bin"]
+    task = runner_task(members, "qualify", limits, bytes(members["vectors/inputs.bin"]))
+    outcome = run_runner(logged, task, len(expected))
+    return outcome, require_agreement(logged.device, graph, expected, outcome.stdout, names)
+
+
+def _printed(task: Task, outcome: Outcome) -> bytes:
+    """A runner's standard output is its results."""
+    return (outcome.stdout if task.fetch else b"") + outcome.stderr

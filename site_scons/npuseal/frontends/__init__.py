@@ -1,0 +1,1 @@
+"""Each way of writing a graph down, translated into a `Graph`."""

@@ -1,0 +1,1 @@
+"""A graph's folder: a Jinja-templated YAML file, and its constants."""

@@ -1,0 +1,85 @@
+"""A target: which chip, what its system offers a program, and which compilers it trusts."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints, model_validator
+
+from npuseal.errors import InputError
+from npuseal.schema import Bytes, Model, Name, validate
+from npuseal.targets.profile import Profile
+from npuseal.text import load_toml
+
+Origin = Literal["simulator", "device", "no-kernel-sdk", "imported"]
+Word = Annotated[int, Field(ge=0, le=0xFFFFFFFF, strict=True)]
+Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
+
+WAVE_PRODUCT = 0x1000000E
+
+
+class Chip(Model):
+    name: Annotated[str, StringConstraints(pattern=r"^\w+$")]
+    model: Word
+    revision: Word
+    product_id: Word
+    eco_id: Word
+    customer_id: Word  # what an NBG's header calls the product
+
+
+class Abi(Model):
+    machine: Literal["AArch64"] = "AArch64"
+    symbol_versions: dict[str, Version] = Field(
+        default={"GLIBC": "2.17", "GLIBCXX": "3.4.21", "CXXABI": "1.3.9", "GCC": "4.7.0"}
+    )
+    branch_protection: tuple[Literal["bti", "pac"], ...] = ()
+    # Where TIM-VX's virtual methods lie. Every build measures these in the headers that it uses, and stops
+    # if they differ. They are kept here so that a bundle is verified by the verifier's numbers, not its own.
+    vtables: dict[str, Word] = Field(
+        default={
+            "Context::CreateGraph": 16,
+            "Graph::CreateTensor": 24,
+            "Graph::Compile": 56,
+            "Graph::CompileToBinary": 64,
+            "Graph::Run": 72,
+            "Tensor::CopyDataToTensor": 56,
+            "Tensor::CopyDataFromTensor": 64,
+        }
+    )
+
+
+class HostCompiler(Model):
+    """The oldest releases that may compile for this chip without a device."""
+
+    sdk: Version = "6.4.22"
+    ovxlib: Version = "1.2.26"
+    viplite: Version = "2.0.0"
+
+
+class Target(Model):
+    format: Literal[1] = 1
+    name: Name
+    description: str = ""
+    notes: str = ""
+    chip: Chip
+    nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
+    origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
+    abi: Abi = Abi()
+    needs_sdk: bool = False  # its firmware has no TIM-VX, so a bundle must bring one
+    needs_device_evidence: bool = False
+    proven_operations: tuple[str, ...] = ()  # with these alone, a pinned NBG needs no device evidence
+    host_compiler: HostCompiler = HostCompiler()
+    device: Profile = Profile()
+
+    @model_validator(mode="after")
+    def _never_simulates_the_wave(self) -> "Target":
+        """The simulator knows this chip's name, but the Wave's runtime rejects its NBGs."""
+        is_wave = self.chip.customer_id == WAVE_PRODUCT or f"{WAVE_PRODUCT:X}" in self.chip.name.upper()
+        if is_wave and "simulator" in self.origins:
+            raise ValueError("origins: the Wave's chip never accepts the simulator")
+        return self
+
+
+def parse_target(name: str, data: Bytes, source: str) -> Target:
+    fields = load_toml(data, source)
+    if fields.setdefault("name", name) != name:
+        raise InputError(f"{source}: name: expected the file's own, {name!r}, found {fields['name']!r}")
+    return validate(Target, fields, source)

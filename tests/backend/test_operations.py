@@ -1,0 +1,164 @@
+"""Every operation through the real compiler and simulator, and every rule that stops one before it."""
+
+import os
+import re
+
+import pytest
+
+from bundles import DEFAULTS, flipped
+from cases import CASES
+from npuseal.errors import InputError
+from npuseal.graph.ops import OPERATIONS
+from npuseal.policy import Subject, check
+from npuseal.policy.elf import parse_elf
+from sketches import Sketch, simulate
+
+OTHER_TYPES = ("Tanh", "Add", "Conv-depthwise", "Gemm", "GRUCell")
+
+
+def test_every_operation_has_a_case():
+    assert set(OPERATIONS) <= set(CASES)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*((case, "uint8") for case in CASES), *((case, dtype) for case in OTHER_TYPES for dtype in ("int8", "float16"))],
+)
+def test_the_simulator_agrees_with_the_oracle(context, case, dtype):
+    sketch = Sketch(dtype)
+    comparison = simulate(context, sketch.graph(CASES[case](sketch)))
+    assert comparison.passed, comparison.describe()
+
+
+def test_outputs_of_equal_shape_keep_their_order(context):
+    sketch = Sketch()
+    a, b = sketch.input(40), sketch.input(40)
+    first, second = sketch.node("Tanh", a, like=a), sketch.node("Relu", b, like=a)
+    assert simulate(context, sketch.graph(second, first)).passed
+
+
+def link(s, x):
+    """A random operation on [1, C, H, W] that keeps that form."""
+    _, channels, height, width = s.reals[x].shape
+    pick = lambda *choices: choices[s.random.integers(len(choices))]  # noqa: E731
+
+    def convolution():
+        group = pick(1, channels)
+        weights = s.constant(channels if group > 1 else pick(2, 4), channels // group, pick(1, 3), 3)
+        pad = s.reals[weights].shape[2] // 2
+        return s.node("Conv", x, weights, s.bias(len(s.reals[weights]), x, weights), group=group, pads=[pad, 1, pad, 1])
+
+    return pick(
+        convolution,
+        convolution,
+        lambda: s.node(pick("Relu", "Tanh", "Sigmoid", "Erf", "LeakyRelu"), x),
+        lambda: s.node(pick("Add", "Sub", "Mul"), x, s.constant(channels, 1, 1, scale=0.01)),
+        lambda: s.node(pick("MaxPool", "AveragePool"), x, like=x, kernel_shape=[min(2, height), min(2, width)]),
+        lambda: s.node("Transpose", x, like=x, perm=[0, *map(int, s.random.permutation([1, 2, 3]))]),
+        lambda: s.node("Reshape", x, like=x, shape=[1, channels, width, height]),
+        lambda: s.node("Slice", x, like=x, starts=[width // 3], ends=[width], axes=[3]),
+        lambda: s.node("Concat", x, s.input(1, 1, height, width), axis=1),
+    )()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUSEAL_CHAINS", "5"))))
+def test_random_chains_agree_with_the_oracle(context, seed):
+    sketch = Sketch(seed=seed)
+    x = sketch.input(1, 3, 8, 10)
+    for _ in range(5):
+        x = link(sketch, x)
+    graph = sketch.graph(x, tolerance=3)  # a later node can magnify an earlier one's rounding
+    comparison = simulate(context, graph)
+    assert comparison.passed, ([node.op for node in graph.nodes], comparison.describe())
+
+
+def changed(case, node=None, constant=None, dtype="uint8"):
+    """A good case, with changes to its node or to its last constant."""
+
+    def build():
+        sketch = Sketch(dtype)
+        output = (CASES[case] if isinstance(case, str) else case)(sketch)
+        sketch.definition["nodes"][-1] |= node or {}
+        if constant:
+            sketch.definition["constants"][max(sketch.definition["constants"])] |= constant
+        return sketch.graph(output)
+
+    return build
+
+
+def per_channel(op):
+    def build(s):
+        x, weights = s.input(4), s.constant(4, axis=0)
+        return s.node(op, x, weights)
+
+    return changed(build)
+
+
+def rewired(case, *order):
+    return changed(case, {"inputs": [f"t{index}" for index in order]})
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (per_channel("Add"), "Add 't2': 't1' has per-channel scales(.|\n)*Give it one scale"),
+        (per_channel("Mul"), "Mul 't2': 't1' has per-channel scales"),
+        (changed("MatMul", {"op": "Add"}), r"\[2, 4, 8\] and \[2, 8, 5\] do not broadcast"),
+        (changed("Conv", constant={"scale": 0.5}), r"Conv 't3': the bias 't2': expected scale 0.00010416"),
+        (changed("Conv", constant={"zero_point": 1}), "and zero point 0"),
+        (changed("Conv", constant={"file": "t1.npy"}), "expected int32, but t1.npy holds uint8"),
+        (changed("Conv", constant={"file": "../w.npy"}), "cannot be read"),
+        (changed("Conv", {"attributes": {"group": 2}}), "group: .*expected 1, or 3"),
+        (changed("Conv", {"attributes": {"strides": [1]}}), "strides: .*expected 2 numbers"),
+        (changed("Conv", {"attributes": {"dilations": [9, 9]}}), "does not fit"),
+        (changed("Conv", {"attributes": {"pads": [3, 0, 0, 0]}}), "less than the window"),
+        (changed("Conv", {"attributes": {"kernel_shape": [3, 3]}}), r"expected shape \[4, 3, 3, 3\]"),
+        (changed("Conv-per-channel", dtype="float16"), "on 8-bit data"),
+        (changed("Gemm", {"attributes": {}}), r"expected shape \[24, 24\], found \[10, 24\]"),
+        (changed("Gemm", {"attributes": {"transB": 1, "alpha": 2}}), "alpha: expected 1"),
+        (changed(lambda s: s.node("Gemm", s.input(2, 3), s.input(3, 4))), "must be a constant\nMatMul"),
+        (changed("MatMul", {"op": "Gemm"}), "expected two axes"),
+        (rewired("MatMul", 1, 0), r"expected shape \[2, 5, 8\]"),
+        (rewired("GRUCell", 0, 1, 3, 2, 4, 5), r"expected shape \[24, 12\]"),
+        (changed("GRUCell", {"attributes": {}}), "wrong values"),
+        (changed("Clip", {"attributes": {"min": 2, "max": 1}}), "expected at most max"),
+        (changed("Relu", {"op": "GlobalAveragePool"}), r"expected \[N, C, W\] or"),
+        (changed("Softmax", {"attributes": {"axis": 2}}), r"expected an axis of \[3, 10\]"),
+        (changed("Reshape", {"attributes": {"shape": [7, -1]}}), "cannot be reshaped"),
+        (changed("Relu", {"op": "Reshape", "attributes": {"shape": [-1]}}), "expected the quantisation of"),
+        (changed("Transpose", {"attributes": {"perm": [0, 1, 1, 2]}}), "each of 0 to 3 once"),
+        (changed("Concat", {"attributes": {"axis": 0}}), "differ only along axis 0"),
+        (changed("Slice", {"attributes": {"starts": [2], "ends": [2]}}), "is empty"),
+        (changed("Slice", {"attributes": {"starts": [0], "ends": [1, 1]}}), "of one length"),
+        (changed(lambda s: s.node("Add", s.input(4), s.node("Relu", s.constant(4)))), "every input is a constant"),
+    ],
+)
+def test_a_refusal_names_the_node_and_says_what_would_work(build, message):
+    with pytest.raises(InputError, match=message):
+        build()
+
+
+def test_weights_do_not_pass_through_source_text_and_policy_checks_each_byte(context):
+    sketch = Sketch()
+    graph = sketch.graph(sketch.node("Gemm", sketch.input(1, 1000), sketch.constant(500, 1000), transB=1))
+    graph = graph.model_copy(update={"weights": b"/dev/" + graph.weights[5:]})  # weights may spell anything
+    program = context.programs(DEFAULTS.target("sim")).compile_program(graph)
+    assert len(program.source) < 3000
+
+    def failed(binary):
+        report = check(DEFAULTS.policy("compile"), Subject(parse_elf(binary, "b"), graph=graph))
+        return [finding.message for result in report.results for finding in result.findings]
+
+    assert failed(program.binary) == []
+    altered = flipped(program.binary, program.binary.index(graph.weights) + 499_999)
+    assert failed(altered) == ["the constant 't1' differs from the graph's"]
+
+
+def test_every_shipped_graph_builds(project):
+    assert project.scons("graph=all", "-j2").stdout.count("on the simulator, not on hardware") == 5
+
+
+def test_every_board_gets_an_nbg_for_its_own_chip(project):
+    products = {"stm32mp25": "0x15", "a311d": "0x88", "s905d3": "0x99", "imx8mp": "0x9f"}
+    summaries = project.scons("graph=erf_mask", f"target={','.join(products)}", "-j2").stdout
+    assert dict(re.findall(r"Sealed dist/erf_mask-(\w+).tar\n.*\n.*product (\w+)", summaries)) == products

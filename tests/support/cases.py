@@ -1,0 +1,59 @@
+"""A small graph for each operation and each of its forms, as functions of a Sketch."""
+
+
+def conv(s, shape, filters, *, axis=None, bias=True, **attributes):
+    x, weights = s.input(*shape), s.constant(*filters, axis=axis)
+    return s.node("Conv", x, weights, *([s.bias(filters[0], x, weights)] if bias else []), **attributes)
+
+
+def gemm(s, *, axis=None, transposed=1):
+    x, weights = s.input(2, 24), s.constant(*(10, 24)[:: 1 if transposed else -1], axis=axis)
+    return s.node("Gemm", x, weights, s.bias(10, x, weights), transB=transposed)
+
+
+def gru(s):
+    x, state = s.input(1, 12), s.input(1, 8, scale=1 / 128)
+    weights, recurrent = s.constant(24, 12), s.constant(24, 8)
+    biases = s.bias(24, x, weights), s.bias(24, state, recurrent)
+    return s.node("GRUCell", x, state, weights, recurrent, *biases, like=state, linear_before_reset=1)
+
+
+def moved(s, op, **attributes):
+    return s.node(op, x := s.input(2, 3, 4, 5), like=x, **attributes)
+
+
+CASES = {
+    **{op: lambda s, op=op: s.node(op, s.input(2, 150)) for op in ("Erf", "Sigmoid", "Tanh", "Relu")},
+    "LeakyRelu": lambda s: s.node("LeakyRelu", s.input(300), alpha=0.2),
+    "Clip": lambda s: s.node("Clip", s.input(300), min=-0.5, max=2),
+    "Clip-unbounded": lambda s: s.node("Clip", s.input(300)),
+    "Add": lambda s: s.node("Add", s.input(2, 3, 16), s.constant(3, 1, scale=0.01)),
+    "Sub": lambda s: s.node("Sub", s.input(16), s.input(4, 16, scale=0.013)),
+    "Mul": lambda s: s.node("Mul", s.input(1, 4, 6, 6), s.input(1, 4, 1, 1)),
+    "Conv": lambda s: conv(s, (1, 3, 9, 12), (4, 3, 3, 2), strides=[1, 2], pads=[1, 0, 2, 1]),
+    "Conv-dilated": lambda s: conv(s, (2, 3, 10, 12), (4, 3, 3, 3), dilations=[2, 3], bias=False),
+    "Conv-1d": lambda s: conv(s, (1, 4, 21), (6, 4, 3), strides=[2], pads=[2, 0]),
+    "Conv-depthwise": lambda s: conv(s, (1, 4, 8, 8), (8, 1, 3, 3), group=4, pads=[1, 1, 1, 1]),
+    "Conv-depthwise-1d": lambda s: conv(s, (1, 4, 16), (4, 1, 3), group=4, dilations=[2]),
+    "Conv-per-channel": lambda s: conv(s, (1, 4, 6, 6), (4, 1, 3, 3), group=4, axis=0),
+    "Gemm": gemm,
+    "Gemm-untransposed": lambda s: gemm(s, transposed=0),
+    "Gemm-per-channel": lambda s: gemm(s, axis=1, transposed=0),
+    "MatMul": lambda s: s.node("MatMul", s.input(2, 4, 8), s.input(2, 8, 5)),
+    "MatMul-broadcast": lambda s: s.node("MatMul", s.input(2, 4, 8), s.input(8, 5)),
+    "MatMul-constant": lambda s: s.node("MatMul", s.input(2, 4, 8), s.constant(8, 5)),
+    "MaxPool": lambda s: s.node("MaxPool", s.input(1, 3, 9, 8), kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1]),
+    "MaxPool-1d": lambda s: s.node("MaxPool", s.input(1, 3, 9), kernel_shape=[2], strides=[2]),
+    "AveragePool": lambda s: s.node("AveragePool", s.input(1, 3, 8, 8), kernel_shape=[3, 3], pads=[1, 1, 1, 1]),
+    "AveragePool-counting-pads": lambda s: s.node(
+        "AveragePool", s.input(1, 3, 8, 8), kernel_shape=[3, 2], pads=[1, 1, 1, 0], count_include_pad=1
+    ),
+    "GlobalAveragePool": lambda s: s.node("GlobalAveragePool", x := s.input(1, 6, 5, 7), like=x),
+    "Softmax": lambda s: s.node("Softmax", s.input(3, 10)),
+    "Softmax-axis": lambda s: s.node("Softmax", s.input(2, 5, 3), axis=1),
+    "Reshape": lambda s: moved(s, "Reshape", shape=[0, -1, 6]),
+    "Transpose": lambda s: moved(s, "Transpose", perm=[0, 2, 3, 1]),
+    "Slice": lambda s: moved(s, "Slice", starts=[1, -4], ends=[3, 99], axes=[1, -1], steps=[1, 2]),
+    "Concat": lambda s: s.node("Concat", s.input(2, 3, 4), s.input(2, 1, 4, scale=0.02), s.constant(2, 2, 4), axis=1),
+    "GRUCell": gru,
+}
