@@ -44,9 +44,9 @@ with atheris.instrument_imports(include=["npuseal"]):
     from npuseal.nbg.layout import Type
     from npuseal.policy.elf import parse_elf
     from npuseal.schema import canonical, sha256
-    from npuseal.sdk.contract import format_contract
-    from npuseal.sdk.inspection import draft_contract, inspect
+    from npuseal.sdk.inspection import draft_review, inspect
     from npuseal.sdk.report import format_report
+    from npuseal.sdk.review import format_review
     from projects import REPOSITORY, Folder
 
 MAX_MEMORY = 2 << 30  # of address space
@@ -152,7 +152,7 @@ def archive_reader(folder):
         evidence = inspect(path, vendor.WAVE)
         canonical(evidence)
         format_report(evidence, path.name).encode()
-        format_contract(draft_contract(evidence, vendor.WAVE)).encode()
+        format_review(draft_review(evidence, vendor.WAVE)).encode()
 
     def short(data):
         return data.rstrip(b"\0") + bytes(1536)

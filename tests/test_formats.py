@@ -13,8 +13,8 @@ import soundfile
 
 from models import small_cnn
 from npuseal.execution.evidence import read_evidence
-from npuseal.sdk.contract import parse_contract
 from npuseal.sdk.evidence import parse_evidence
+from npuseal.sdk.review import parse_review
 from projects import Folder
 from stored import FORMATS, GRAPHS, RELEASES, unpacked
 
@@ -56,7 +56,7 @@ def test_graph_target_and_policy_files_build(stored):
 
 def test_an_sdks_contract_and_evidence_are_read(stored):
     contract, evidence = ((stored / name).read_bytes() for name in ("sdk-contract.toml", "sdk-evidence.json"))
-    assert parse_contract(contract, "contract").format == 1
+    assert parse_review(contract, "contract").format == 1
     assert parse_evidence(evidence, "evidence").verdict == "statically qualified"
 
 
@@ -89,7 +89,7 @@ def test_stored_bundles_are_compared_and_reported(release):
 
 
 def test_the_released_names_import():
-    assert runpy.run_path(str(FORMATS / "1/imports.py"))["ExecutionContext"]().parts.root.is_dir()
+    assert runpy.run_path(str(FORMATS / "1/imports.py"))["Workshop"]().parts.root.is_dir()
 
 
 def test_the_released_c_example_runs(stored):

@@ -23,7 +23,7 @@ from npuseal.publish.prefix import InstallPrefix
 from projects import Folder
 
 KINDS = ["folder", "ext4", "squashfs"]
-SHELF = "opt/npuseal"
+PREFIX = "opt/npuseal"
 OLD, NEW, OTHER = "old.tar", "dist/erf_mask-sim.tar", "dist/other-sim.tar"
 
 
@@ -70,7 +70,7 @@ def state(shop, image, trust=None):
 def snapshot(image):
     if image.is_file():
         return image.read_bytes(), image.stat().st_ino
-    return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in (image / SHELF).rglob("*")}
+    return {path: (path.lstat().st_ino, path.lstat().st_mtime_ns) for path in (image / PREFIX).rglob("*")}
 
 
 def rollback(shop, image, trust=None):
@@ -100,7 +100,7 @@ def test_what_ships_is_read_only_and_cannot_compile(shop, built, make_image):
     image = make_image()
     put(shop, image, NEW)
     put(shop, image, OLD, allow_older=True)
-    current = image / SHELF / "erf_mask/current"
+    current = image / PREFIX / "erf_mask/current"
     assert str(current.readlink()) == built.digest()
     modes = {
         str(path.relative_to(current)): path.stat().st_mode & 0o777 for path in current.rglob("*") if path.is_file()
@@ -145,7 +145,7 @@ def test_refusals_leave_the_image_alone_and_take_the_good_bundles_with_them(shop
 
 def test_a_bundle_for_another_target_is_refused_under_any_prefix(shop, make_image):
     image = make_image()
-    (record := image / SHELF / "image.json").unlink()
+    (record := image / PREFIX / "image.json").unlink()
     record.write_text('{"format":1,"graphs":{},"target":"board"}')
     for prefix in ("/opt/npuseal", "/usr/share/npu"):
         with pytest.raises(RefusedError, match="is for sim, and the image is for board"):
@@ -160,7 +160,7 @@ def test_the_first_publish_records_the_target_and_leaves_other_files_alone(shop,
     with pytest.raises(RefusedError, match="holds files that npuseal did not publish"):
         put(shop, image, OLD, prefix="/lib64")
     put(shop, image, OLD)
-    assert json.loads((image / SHELF / "image.json").read_text())["target"] == "sim"
+    assert json.loads((image / PREFIX / "image.json").read_text())["target"] == "sim"
 
 
 def test_absolute_links_stay_inside_the_image(shop, make_image, tmp_path):
@@ -248,7 +248,7 @@ def rewrite(path, change):
 )
 def test_an_audit_reports(shop, make_image, damage, found):
     put(shop, image := make_image(), OLD)
-    damage(image / SHELF / "erf_mask/current")
+    damage(image / PREFIX / "erf_mask/current")
     assert any(re.match(found, problem) for problem in state(shop, image)[1]), state(shop, image)
 
 
@@ -267,7 +267,7 @@ def test_an_audit_of_nothing_fails_and_a_changed_runner_is_not_run(shop, make_im
     image = make_image()
     assert "nothing is published" in shop.npuseal("audit", image, status=1).stderr
     shop.scons("publish", "graph=erf_mask,other", "param.bins=9", f"image={image}")
-    rewrite(image / SHELF / "other/current/bin/run", lambda data: data + b"\0")
+    rewrite(image / PREFIX / "other/current/bin/run", lambda data: data + b"\0")
     assert "changed: " in shop.npuseal("run", "--image", image, "other", "qualify", status=1).stderr
     (image / "lib64/libtim-vx.so").unlink()
     assert "libtim-vx.so" in shop.npuseal("run", "--image", image, "erf_mask", "qualify", status=1).stderr

@@ -124,7 +124,7 @@ def test_no_container_outlives_a_compiler_that_hangs(engine, contained, tmp_path
 
 def test_no_container_outlives_the_wall_time_limit(engine, project):
     with building(project, "limit.wall_seconds=2") as build:
-        freeze(engine, build, "/warden")
+        freeze(engine, build, "/sandbox_init")
         assert "wall-time limit" in build.communicate(timeout=60)[0]
     assert not left(engine)
 
@@ -163,13 +163,13 @@ def test_no_container_outlives_a_failure_to_start_it(engine, contained, tmp_path
     ],
     ids=["user", "scratch", "devices"],
 )
-def test_the_warden_notices_an_option_that_did_not_take_effect(contained, change, complaint):
+def test_sandbox_init_notices_an_option_that_did_not_take_effect(contained, change, complaint):
     class Careless(Docker):
         def _container(self, job):
             return replace(made := super()._container(job), **change(made))
 
     with pytest.raises(BlockedError, match=complaint):
-        Careless(contained.simulator_files.warden, contained.engine).run(Job(["/x"], {}, Limits()))
+        Careless(contained.simulator_files.sandbox_init, contained.engine).run(Job(["/x"], {}, Limits()))
 
 
 def test_without_an_engine_or_the_right_to_it_a_build_is_blocked(project, tmp_path):

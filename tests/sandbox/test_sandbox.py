@@ -30,8 +30,8 @@ MIB = 1 << 20
 class UnprivilegedBubblewrap(Bubblewrap):
     """Bubblewrap as an ordinary user starts it, from copies of the tools that such a user can read."""
 
-    def __init__(self, warden, folder):
-        super().__init__(Path(shutil.copy(warden, folder)))
+    def __init__(self, sandbox_init, folder):
+        super().__init__(Path(shutil.copy(sandbox_init, folder)))
         self.bwrap = folder / "bwrap"
         self.libraries = folder
         for name in ("bin/bwrap", "lib/libcap.so.2"):
@@ -64,7 +64,7 @@ def program(context, public):
 @pytest.fixture(scope="module", params=["bwrap", *["bwrap-unprivileged"] * (os.getuid() == 0), "docker"])
 def sandbox(request, context, public):
     if request.param == "bwrap-unprivileged":
-        return UnprivilegedBubblewrap(context.simulator_files.warden, public)
+        return UnprivilegedBubblewrap(context.simulator_files.sandbox_init, public)
     if request.param == "docker":
         request.getfixturevalue("engine")
         return ExecutionContext(Settings(sandbox="docker")).sandbox
@@ -176,12 +176,12 @@ def test_it_can_write_only_in_its_own_tmp(probe, public):
 
 def test_it_sees_no_host_files_devices_or_processes(sandbox, probe, program):
     added = {".dockerenv", "dev", "etc", "lib64", "sys"} if sandbox.name == "docker" else set()
-    assert set(said(probe("list", "/")).split()) == {".", "..", "probe", "proc", "tmp", "warden", *added}
+    assert set(said(probe("list", "/")).split()) == {".", "..", "probe", "proc", "tmp", "sandbox_init", *added}
     nothing = {"", "Permission denied", "No such file or directory"}
     for path in ("/dev/zero", "/sys/devices/system/cpu/online", "/etc/resolv.conf", "/etc/hosts"):
         assert said(probe("read", path)) in nothing
     assert said(probe("read", program)) == "No such file or directory"
-    assert sum(map(str.isdigit, said(probe("list", "/proc")).split())) == 2  # the warden and the probe
+    assert sum(map(str.isdigit, said(probe("list", "/proc")).split())) == 2  # sandbox_init and the probe
 
 
 def test_a_link_among_its_mounts_never_leads_to_the_host(probe, program, public):

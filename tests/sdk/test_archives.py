@@ -31,8 +31,8 @@ def read(tmp_path_factory):
     def read(data):
         path.write_bytes(data)
         found = {}
-        pin, walked = walk(path, lambda name, stream: found.update({name: stream.finish().sha256}), quietly)
-        assert (pin.size, pin.sha256) == (len(data), sha256(data))
+        checksum, walked = walk(path, lambda name, stream: found.update({name: stream.finish().sha256}), quietly)
+        assert (checksum.size, checksum.sha256) == (len(data), sha256(data))
         return found, walked
 
     return read

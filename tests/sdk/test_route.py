@@ -1,7 +1,7 @@
 """The eighth gate and the `no-kernel-sdk` route.
 
 No no-kernel SDK is known, so the vendor's real libraries stand in, for the one chip that they compile for when they
-are told of none. A witness on their graph path reads VIV_GPU_FILE and says what it sees. The Wave never meets them.
+are told of none. A spy library on their graph path reads VIV_GPU_FILE and says what it sees. The Wave never meets them.
 """
 
 import shutil
@@ -38,7 +38,7 @@ product_id = 0x05080009
 eco_id = 0x08000000
 customer_id = 0x10000020
 """
-WITNESS = b"""
+SPY = b"""
 #include <stdio.h>
 #include <stdlib.h>
 extern char **environ;
@@ -67,12 +67,12 @@ def store(tmp_path_factory):
         yield home / "compilers"
 
 
-def witnessed_libraries():
-    """The witness takes the name of a library that has no soname, and loads that one under another."""
+def spied_libraries():
+    """The spy takes the name of a library that has no soname, and loads that one under another."""
     files = {f"lib/{path.name}": path.read_bytes() for path in (require(Tool.TIM_VX_SDK) / "lib").iterdir()}
-    inputs = {"a.c": WITNESS, "libproxy.so": files["lib/libvdtproxy.so"]}
-    witness = NATIVE.build(["-shared", "-fPIC", "a.c", "-Wl,--no-as-needed", "-L.", "-lproxy"], inputs, driver="gcc")
-    return files | {"lib/libvdtproxy.so": witness, "lib/libproxy.so": inputs["libproxy.so"]}
+    inputs = {"a.c": SPY, "libproxy.so": files["lib/libvdtproxy.so"]}
+    spy = NATIVE.build(["-shared", "-fPIC", "a.c", "-Wl,--no-as-needed", "-L.", "-lproxy"], inputs, driver="gcc")
+    return files | {"lib/libvdtproxy.so": spy, "lib/libproxy.so": inputs["libproxy.so"]}
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def qualified(tmp_path_factory, store):
     folder = Folder.create(tmp_path_factory.mktemp("qualified"))
     folder.write("toolchains/targets/trial.toml", TARGET)
     folder.target = Project(folder.root).target("trial")
-    reviewed(folder.write("package.tar", tar(witnessed_libraries() | papers(folder.target.chip))), folder.target)
+    reviewed(folder.write("package.tar", tar(spied_libraries() | papers(folder.target.chip))), folder.target)
     folder.npuseal(*COMPILE, "package.tar", "--target", "trial")
     folder.evidence = parse_evidence((folder / "evidence.json").read_bytes(), "")
     (folder.unpacked,) = [path.parents[1] for path in store.glob("*/lib/libproxy.so")]

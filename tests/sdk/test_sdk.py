@@ -15,11 +15,11 @@ from npuseal.policy.elf import parse_elf
 from npuseal.schema import canonical, sha256
 from npuseal.sdk import components
 from npuseal.sdk.components import classify
-from npuseal.sdk.contract import CodeRange, Contract, Interface, Pin, Source, format_contract, parse_contract
 from npuseal.sdk.evidence import parse_evidence
 from npuseal.sdk.gates import GATES
 from npuseal.sdk.inspection import inspect
 from npuseal.sdk.inventory import Words
+from npuseal.sdk.review import Checksum, CodeRange, Interface, PackageReview, PackageSource, format_review, parse_review
 from vendor_packages import (
     WAVE,
     driver,
@@ -111,7 +111,7 @@ def shader_backend():
 
 # The gate, its finding, the files that differ from a good package's, and what differs in its contract.
 FAILURES = [
-    ("provenance", "source and the date", dict, {"source": Source(location="a friend")}),
+    ("provenance", "source and the date", dict, {"source": PackageSource(location="a friend")}),
     ("provenance", "inner archives sdk.tgz", dict, without("sdk.tgz")),
     ("archive integrity", "packed with zstd", lambda: {"more.zst": ZSTD}, {}),
     ("exact profile", "there is no .config", lambda: {"chip.config": None}, {}),
@@ -174,7 +174,7 @@ def test_a_profile_is_its_five_lines_in_order():
     assert [Words.parse(b"\n".join(each)) for each in (lines[::-1], lines[:4], [*lines, lines[0]])] == [None] * 3
 
 
-WRONG = Pin(size=1, sha256="0" * 64)
+WRONG = Checksum(size=1, sha256="0" * 64)
 
 
 @pytest.mark.parametrize(
@@ -247,11 +247,11 @@ def test_any_damaged_elf_file_is_classified(edits, size):
 
 @given(st.text(st.characters(codec="utf-8")), st.binary(max_size=20))
 def test_any_text_survives_a_draft_contract(text, noise):
-    contract = Contract(compiler=text, package=WRONG, files={text: WRONG}, source=Source(http={text: text}))
-    written = format_contract(contract).encode()
-    assert parse_contract(written, "") == contract
+    contract = PackageReview(compiler=text, package=WRONG, files={text: WRONG}, source=PackageSource(http={text: text}))
+    written = format_review(contract).encode()
+    assert parse_review(written, "") == contract
     with contextlib.suppress(InputError):
-        parse_contract(written + noise, "")
+        parse_review(written + noise, "")
 
 
 def test_from_a_download_to_verified_evidence(project):

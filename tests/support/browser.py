@@ -21,7 +21,7 @@ FLAGS = (
     "--remote-debugging-pipe",
     *(["--no-sandbox"] if os.geteuid() == 0 else []),
 )
-PATIENCE = 120  # seconds
+TIMEOUT = 120  # seconds
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Tab:
 
     def receive(self):
         while b"\0" not in self.unread:
-            assert select.select([self.process.stdout], [], [], PATIENCE)[0], "Chromium is silent"
+            assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "Chromium is silent"
             more = self.process.stdout.read(1 << 20)
             assert more, "Chromium has ended"
             self.unread += more

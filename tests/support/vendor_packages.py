@@ -11,13 +11,13 @@ import zipfile
 from binaries import NATIVE, compiled
 from bundles import DEFAULTS
 from npuseal.schema import sha256
-from npuseal.sdk.contract import Interface, Source, format_contract
-from npuseal.sdk.inspection import draft_contract, inspect
+from npuseal.sdk.inspection import draft_review, inspect
 from npuseal.sdk.inventory import PROFILE_KEYS, Words
+from npuseal.sdk.review import Interface, PackageSource, format_review
 from npuseal.tools import Tool, built_once
 
 WAVE = DEFAULTS.target("wave")
-SOURCE = Source(location="https://vendor.example/sdk.zip", date="2026-01-31", http={"etag": '"a1"'})
+SOURCE = PackageSource(location="https://vendor.example/sdk.zip", date="2026-01-31", http={"etag": '"a1"'})
 INTERFACE = Interface(input="a graph", output="one NBG", errors="it returns false", partial_output="none")
 COMPILE_TO_BINARY = "_ZN3tim2vx9GraphImpl15CompileToBinaryEPvPm"
 
@@ -126,11 +126,11 @@ def package(folder, files):
 
 
 def reviewed(archive, target=WAVE, **changes):
-    """The path of a contract: the draft, as a reviewer would complete it."""
-    draft = draft_contract(inspect(archive, target, source=SOURCE), target)
+    """The path of a review file: the draft, as a reviewer would complete it."""
+    draft = draft_review(inspect(archive, target, source=SOURCE), target)
     changes = {key: value(getattr(draft, key)) if callable(value) else value for key, value in changes.items()}
     path = archive.with_name("contract.toml")
-    path.write_text(format_contract(draft.model_copy(update={"interface": INTERFACE} | changes)))
+    path.write_text(format_review(draft.model_copy(update={"interface": INTERFACE} | changes)))
     return path
 
 

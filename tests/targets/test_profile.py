@@ -12,7 +12,7 @@ from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError, NpusealError
 from npuseal.project import Project
 from npuseal.schema import validate
-from npuseal.targets.profile import Node, Profile, Survey, changes, pinned, preflight
+from npuseal.targets.profile import DeviceNode, Profile, Survey, changes, preflight, with_baseline
 from npuseal.targets.target import parse_target
 from projects import REPOSITORY
 
@@ -23,12 +23,12 @@ BOARD = Survey(
     kernel="5.4.0 #1 SMP",
     user=0,
     serial="A1",
-    node=Node(mode="crw-rw----", major=199, minor=0, accessible=True),
+    node=DeviceNode(mode="crw-rw----", major=199, minor=0, accessible=True),
     parameters={"recovery": "0"},
     libraries={"/usr/lib/libGAL.so": "a" * 64},
     alerts=("old", "older"),
 )
-KEYS = ("machine", "kernel", "user", "node", "temperature", "free", "marker", "logged", "log", "driver", "library")
+KEYS = ("machine", "kernel", "user", "node", "temperature", "free", "marker", "log_line", "log", "driver", "library")
 
 
 def checks(problems):
@@ -36,14 +36,14 @@ def checks(problems):
 
 
 def test_the_wave_needs_pins_that_a_probe_gives():
-    assert WAVE.device.unpinned == ["serial", "kernel", "minor", "parameters", "libraries"]
-    profile = pinned(WAVE.device, BOARD)
-    assert (profile.unpinned, checks(preflight(profile, BOARD, {}))) == ([], [])
+    assert WAVE.device.missing_baseline == ["serial", "kernel", "minor", "parameters", "libraries"]
+    profile = with_baseline(WAVE.device, BOARD)
+    assert (profile.missing_baseline, checks(preflight(profile, BOARD, {}))) == ([], [])
 
 
 def test_a_probe_does_not_relax_the_major():
     other = BOARD.model_copy(update={"node": BOARD.node.model_copy(update={"major": 10})})
-    assert checks(preflight(pinned(WAVE.device, other), other, {})) == ["major"]
+    assert checks(preflight(with_baseline(WAVE.device, other), other, {})) == ["major"]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_a_probe_does_not_relax_the_major():
     ],
 )
 def test_preflight_refuses(change, check):
-    assert checks(preflight(pinned(WAVE.device, BOARD), BOARD.model_copy(update=change), {})) == [check]
+    assert checks(preflight(with_baseline(WAVE.device, BOARD), BOARD.model_copy(update=change), {})) == [check]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,6 @@ def test_any_survey_is_read_or_refused(rows, noise):
 @given(st.sampled_from(sorted(PROJECT.targets())), st.text(), st.dictionaries(st.text(), st.text(), max_size=3))
 def test_a_file_of_pins_is_the_same_target_whatever_the_device_said(name, kernel, parameters):
     target, seen = PROJECT.target(name), BOARD.model_copy(update={"kernel": kernel, "parameters": parameters})
-    profile = pinned(target.device, seen)
+    profile = with_baseline(target.device, seen)
     written = parse_target(name, pins_file("adb://1", target, profile, seen).encode(), "pins.toml")
     assert written.model_dump() == target.model_copy(update={"device": profile}).model_dump()

@@ -13,7 +13,7 @@ from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
 from npuseal.project import Project
-from npuseal.targets.profile import Profile, Survey, pinned, preflight
+from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
 from npuseal.text import format_facts, printable
 
 
@@ -39,9 +39,9 @@ def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
     seen = survey(transport, wanted)
     if target:
         refuse_stand_in(url, target, seen)
-    profile = pinned(wanted, seen)
+    profile = with_baseline(wanted, seen)
     problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
-    problems += [f"{pin}: the target requires it, and the device shows none" for pin in profile.unpinned]
+    problems += [f"{pin}: the target requires it, and the device shows none" for pin in profile.missing_baseline]
     text = pins_file(transport.url, target, profile, seen)
     if out:
         files.write(out, text.encode())

@@ -87,9 +87,9 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
     """Check everything published in a folder or image again."""
     project = Project.here()
     with open_image(path) as tree:
-        shelf = InstallPrefix.at(tree, prefix)
-        record, facts = shelf.require_record(), tree.facts()
-        problems = Auditor(project, load_trust(project, trust_file), shelf).everything(record)
+        install_prefix = InstallPrefix.at(tree, prefix)
+        record, facts = install_prefix.require_record(), tree.facts()
+        problems = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
     if as_json:
         found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
         print_json({"verdict": "fail" if problems else "pass", **found})

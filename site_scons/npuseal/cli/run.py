@@ -90,7 +90,9 @@ def run(
         report = evidence.model_dump(mode="json") | {"evidence": str(path)}
         if pack:
             files.write(
-                pack, frame_files.write_pack(runnable.digest, place_of(modes.logged.device), inputs, outputs), 0o444
+                pack,
+                frame_files.write_pack(runnable.digest, place_of(modes.logging_device.device), inputs, outputs),
+                0o444,
             )
     if output == "-":
         sys.stdout.buffer.write(outputs)

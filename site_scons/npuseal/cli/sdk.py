@@ -20,9 +20,9 @@ from npuseal.execution.settings import Settings
 from npuseal.project import DEFAULTS, Project
 from npuseal.schema import canonical
 from npuseal.sdk import inspection
-from npuseal.sdk.contract import Source, format_contract
 from npuseal.sdk.evidence import Evidence, differences, parse_evidence
 from npuseal.sdk.report import format_report
+from npuseal.sdk.review import PackageSource, format_review
 from npuseal.sdk.walk import Progress
 from npuseal.targets.target import Target
 
@@ -66,14 +66,14 @@ def inspect(
     Exit status: 0 statically qualified, 1 refused, 3 blocked.
     """
     target = Project.here().target(name)
-    given = Source(location=source, date=date.date() if date else None, http=dict(map(_header, http)))
+    given = PackageSource(location=source, date=date.date() if date else None, http=dict(map(_header, http)))
     _require_new(draft)
     if out and out.resolve() in {path.resolve() for path in (archive, contract, draft) if path}:
         raise InputError(f"{out}: the evidence would replace the package or the contract", "Choose another name.")
     with _progress(archive, "inspecting") as progress:
         evidence = inspection.inspect(archive, target, contract, given, progress)
     if draft:
-        files.write(draft, format_contract(inspection.draft_contract(evidence, target)).encode())
+        files.write(draft, format_review(inspection.draft_review(evidence, target)).encode())
         click.echo(f"Wrote {draft}. Review it, fill in what is blank, and give it as --contract.", err=True)
     _conclude(evidence, archive, out, as_json=as_json)
 

@@ -118,10 +118,10 @@ class RemoteDevice:
         record |= {"stage": "before", "origin": seen.origin, "before": seen.model_dump(mode="json")}
         self._origin = self._origin or seen.origin
         refuse_stand_in(self.url, self.target, seen)
-        if profile.unpinned:
+        if profile.missing_baseline:
             name = self.target.name
             raise BlockedError(
-                f"the target {name} runs nothing until these are pinned: {', '.join(profile.unpinned)}",
+                f"the target {name} runs nothing until these are pinned: {', '.join(profile.missing_baseline)}",
                 f"Run `npuseal device probe {self.url} --target {name} --out {name}.toml`, review that file, "
                 f"and move it to toolchains/targets/{name}.toml in your project.",
             )

@@ -79,17 +79,22 @@ class SimulatorFiles:
         return built_once("simulator", self._host_inputs, build)
 
     @functools.cached_property
-    def warden(self) -> Path:
+    def sandbox_init(self) -> Path:
         source = PACKAGE / "sandbox" / "sandbox_init.cc"
 
         def build(folder: Path) -> None:
             program = self.native.build(
                 [*COMMON_FLAGS, "-static", "-s", "sandbox_init.cc"], {"sandbox_init.cc": source}
             )
-            (folder / "warden").write_bytes(program)
-            (folder / "warden").chmod(0o755)
+            (folder / "sandbox_init").write_bytes(program)
+            (folder / "sandbox_init").chmod(0o755)
 
-        return built_once("warden", [self.native.identity, fingerprint([source])], build) / "warden"
+        return built_once("sandbox_init", [self.native.identity, fingerprint([source])], build) / "sandbox_init"
+
+    @property
+    def warden(self) -> Path:
+        """The released name of `sandbox_init`."""
+        return self.sandbox_init
 
     @property
     def interface(self) -> Sdk:

@@ -9,7 +9,7 @@ from pathlib import Path
 from npuseal.devices.transport import Transport
 from npuseal.errors import BlockedError
 from npuseal.schema import validate
-from npuseal.targets.profile import VERSION_MARKER, Node, Profile, Survey
+from npuseal.targets.profile import VERSION_MARKER, DeviceNode, Profile, Survey
 
 SCRIPT = Path(__file__).with_suffix(".sh")
 NODE = "/dev/galcore"
@@ -24,7 +24,7 @@ def survey(transport: Transport, profile: Profile, paths: Iterable[str] = ()) ->
         "node": profile.node or NODE,
         "module": profile.module,
         "asked": "\n".join([*profile.absent, *paths]),
-        "pinned": "\n".join(profile.libraries),
+        "libraries": "\n".join(profile.libraries),
         "folders": "\n".join([*own_folders, *LIBRARY_FOLDERS]),
     }
     script = (
@@ -49,7 +49,7 @@ def parse_survey(output: bytes, url: str, transport_serial: str | None = None) -
 
     if missing := names("missing"):
         raise BlockedError(f"{url} lacks these commands: {', '.join(missing)}", "BusyBox has them all.")
-    announced = [line for line in values("logged") if re.search(r"\w version \d+\.\d+\.\d+[\d.]*$", line)]
+    announced = [line for line in values("log_line") if re.search(r"\w version \d+\.\d+\.\d+[\d.]*$", line)]
     driver = VERSION.search(" ".join([*values("driver"), *reversed(announced)]))
     marker = VERSION_MARKER.search(" ".join(values("marker")).encode())
     free = re.search(r" (\d{1,15}) +\d+% ", " ".join(values("free")))
@@ -65,7 +65,7 @@ def parse_survey(output: bytes, url: str, transport_serial: str | None = None) -
         "library_version": marker and marker[1].decode(),
         "libraries": dict(rows["library"]),
         "present": names("present"),
-        "alerts": [line for line in values("logged") if line not in announced] if rows["log"] else None,
+        "alerts": [line for line in values("log_line") if line not in announced] if rows["log"] else None,
         "free_kib": free and free[1],
         "temperature": {
             zone: int(value) / 1000 for zone, value in rows["temperature"] if re.fullmatch(r"-?[0-9]{1,7}", value)
@@ -74,7 +74,7 @@ def parse_survey(output: bytes, url: str, transport_serial: str | None = None) -
     return validate(Survey, fields, url)
 
 
-def _node(access: str, listing: str) -> Node:
+def _node(access: str, listing: str) -> DeviceNode:
     numbers = re.search(r" ([0-9]{1,9}), +([0-9]{1,9}) ", listing)
     major, minor = map(int, numbers.groups()) if numbers else (None, None)
-    return Node(mode=listing[:10], major=major, minor=minor, accessible=bool(access))
+    return DeviceNode(mode=listing[:10], major=major, minor=minor, accessible=bool(access))

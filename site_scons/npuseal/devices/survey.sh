@@ -1,5 +1,5 @@
 # Reads a device and changes nothing; it does not even open the node. Each line is KEY, NAME and VALUE, with tabs.
-# survey.py sets $node and $module, and $asked, $pinned and $folders, which have one path a line.
+# survey.py sets $node and $module, and $asked, $libraries and $folders, which have one path a line.
 export LC_ALL=C
 IFS='
 '
@@ -44,7 +44,7 @@ if log=$(dmesg); then
   alarming='oops|panic|BUG:|WARNING:|call trace|out of memory|unable to handle|hung task|blocked for more'
   npu="($module|npu|gpu).*(hang|hung|fault|error|fail|timeout|recover|reset|exception)"
   printf '%s\n' "$log" | grep -iE "$alarming|$npu|$module version" | while read -r line; do
-    say logged '' "$line"
+    say log_line '' "$line"
   done
 fi
 
@@ -58,7 +58,7 @@ for folder in $folders; do
   grep -qF /simulator/bin/server "$folder/libtim-vx.so" && say simulator "$folder/libtim-vx.so"
 done
 set -f
-for file in $pinned; do
+for file in $libraries; do
   [ -f "$file" ] && hashed "$file"
 done
 for file in $asked; do

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.schema import Bytes
 
-PATIENCE_SECONDS = 60  # of silence, from anything but the program
+TIMEOUT_SECONDS = 60  # of silence, from anything but the program
 MAX_REPLY_BYTES = 2 << 30
 MAX_GREETING_BYTES = 64 << 10
 SSH_URL = re.compile(
@@ -50,14 +50,14 @@ class Transport(ABC):
         with self._open(shlex.join(["exec", "sh", "-c", f"exec 2>/dev/null; echo {marker}{script}"])) as link:
             greeting = b""
             while not greeting.endswith(marker.encode()):
-                self._wait(link, select.POLLIN, PATIENCE_SECONDS)
+                self._wait(link, select.POLLIN, TIMEOUT_SECONDS)
                 byte = self._receive(link, 1)
                 if not byte or len(greeting) > MAX_GREETING_BYTES:
                     raise self.lost(f"its shell did not start {greeting[-200:].decode(errors='replace')}".strip())
                 greeting += byte
             yield link
 
-    def run(self, script: str, data: Bytes = b"", patience: float = PATIENCE_SECONDS) -> bytes:
+    def run(self, script: str, data: Bytes = b"", timeout: float = TIMEOUT_SECONDS) -> bytes:
         """What the script printed. It must succeed, and must read exactly the data: no end of file follows."""
         marker = f"npuseal-{os.urandom(8).hex()}"
         ending = re.compile(rb"%s (\d+)\n\Z" % marker.encode())
@@ -65,7 +65,7 @@ class Transport(ABC):
         with self.stream(f"(\n{script}\n) 2>&1; echo {marker} $?") as link:
             link.setblocking(False)  # noqa: FBT003
             while not (end := ending.search(reply, max(0, len(reply) - 64))):
-                if self._wait(link, select.POLLIN | (select.POLLOUT if unsent else 0), patience) == select.POLLOUT:
+                if self._wait(link, select.POLLIN | (select.POLLOUT if unsent else 0), timeout) == select.POLLOUT:
                     with contextlib.suppress(OSError):  # the next read tells why
                         unsent = unsent[link.send(unsent[: 1 << 20]) :]
                 elif chunk := self._receive(link, 1 << 20):
@@ -111,8 +111,8 @@ class Adb(Transport):
 
         with contextlib.ExitStack() as stack:
             try:
-                device = adbutils.AdbClient(socket_timeout=PATIENCE_SECONDS).device(self.serial)
-                connection = stack.enter_context(device.open_transport(timeout=PATIENCE_SECONDS))
+                device = adbutils.AdbClient(socket_timeout=TIMEOUT_SECONDS).device(self.serial)
+                connection = stack.enter_context(device.open_transport(timeout=TIMEOUT_SECONDS))
                 connection.send_command(f"exec:{command}")  # `shell:` would rewrite line endings
                 connection.check_okay()
             except (adbutils.AdbError, OSError, EOFError, ValueError, subprocess.SubprocessError) as error:

@@ -54,7 +54,7 @@ class Workspace:
         # Nothing is ever sent, so `read` returns when the connection ends, and the program does not outlive that.
         tether = "{ read -r _ <&3; kill -9 $program; } >/dev/null 2>&1 &"
         try:
-            self.transport.run(self._script(f"<{stdin} >stdout", tether), patience=self.task.limits.wall_seconds)
+            self.transport.run(self._script(f"<{stdin} >stdout", tether), timeout=self.task.limits.wall_seconds)
         except SilenceError:
             self.end()
             return None

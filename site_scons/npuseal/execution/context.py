@@ -35,9 +35,8 @@ class ExecutionContext:
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        return (
-            Docker(self.simulator_files.warden, self.engine) if self.engine else Bubblewrap(self.simulator_files.warden)
-        )
+        init = self.simulator_files.sandbox_init
+        return Docker(init, self.engine) if self.engine else Bubblewrap(init)
 
     def programs(self, target: Target) -> ProgramBuilder:
         sdk = load_sdk(self.settings.sdk, target) if self.settings.sdk else self.simulator_files.interface

@@ -63,12 +63,12 @@ class Result:
 class Modes:
     subject: Runnable
     context: ExecutionContext
-    logged: vendor.LoggingDevice
+    logging_device: vendor.LoggingDevice
 
     def qualify(self) -> Result:
         graph, names = self.subject.graph, self.subject.manifest.qualification.vectors
         limits = self.context.limits(graph, len(names))
-        return Result(*vendor.qualify(self.logged, graph, self.subject.members, names, limits))
+        return Result(*vendor.qualify(self.logging_device, graph, self.subject.members, names, limits))
 
     def stream(self, inputs: bytes) -> Result:
         outcome = self._run("stream", inputs, len(inputs) // len(self.subject.mask))
@@ -89,7 +89,7 @@ class Modes:
     def _run(self, mode: str, stdin: bytes, frames: int, extra: int = 0) -> Outcome:
         graph = self.subject.graph
         task = vendor.runner_task(self.subject.members, mode, self.context.limits(graph, frames), stdin)
-        return vendor.run_runner(self.logged, task, frames * (graph.frame_bytes(graph.outputs) + extra))
+        return vendor.run_runner(self.logging_device, task, frames * (graph.frame_bytes(graph.outputs) + extra))
 
     def _run_with_readings(self, mode: str, frames: int, more: bytes = b"") -> tuple[Outcome, bytes, Array]:
         outcome = self._run(mode, struct.pack("<I", frames) + self.subject.mask + more, frames, READINGS_BYTES)
@@ -100,4 +100,4 @@ class Modes:
         if not self.subject.has_oracle:
             return None
         graph = self.subject.graph
-        return vendor.require_agreement(self.logged.device, graph, Oracle(graph).stream(inputs), outputs)
+        return vendor.require_agreement(self.logging_device.device, graph, Oracle(graph).stream(inputs), outputs)

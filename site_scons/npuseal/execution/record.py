@@ -15,7 +15,7 @@ NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing ab
 
 
 def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder: Path) -> tuple[Result, Evidence, Path]:
-    device = modes.logged.device
+    device = modes.logging_device.device
     facts: dict[str, Any] = {
         "bundle": modes.subject.digest,
         "time": now(),

@@ -69,29 +69,29 @@ def lines_that_matter(log: bytes) -> list[str]:
 
 
 def compile_twice(
-    logged: LoggingDevice, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
+    logging_device: LoggingDevice, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
 ) -> bytes:
     """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
 
     def attempt(name: str) -> bytes:
         task = Task({"bin/compile": program, **(libraries or {})}, ["bin/compile", f"--{name}"], limits, fetch=True)
-        outcome = logged.execute(name, task)
+        outcome = logging_device.execute(name, task)
         try:
             return nbg_written(outcome, name)
         except RefusedError as error:
-            raise logged.failure(name, task, outcome, error.message) from None
+            raise logging_device.failure(name, task, outcome, error.message) from None
 
-    if logged.device.is_exclusive:  # one graph at a time, and nothing more after a failure
+    if logging_device.device.is_exclusive:  # one graph at a time, and nothing more after a failure
         first, second = map(attempt, ("a1", "a2"))
     else:
         with ThreadPoolExecutor(2) as pool:
             first, second = pool.map(attempt, ("a1", "a2"))
     if first != second:
-        files.write(logged.logs / "a1.nb", first)
-        files.write(logged.logs / "a2.nb", second)
+        files.write(logging_device.logs / "a1.nb", first)
+        files.write(logging_device.logs / "a2.nb", second)
         raise RefusedError(
             f"two compiles of one graph gave different NBGs: {sha256(first)} and {sha256(second)}",
-            f"A compiler that does not repeat itself cannot be audited. Both files are in {logged.logs}.",
+            f"A compiler that does not repeat itself cannot be audited. Both files are in {logging_device.logs}.",
         )
     return first
 
@@ -113,11 +113,13 @@ def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: 
     return Task(staged, ["bin/run", mode], limits, stdin)
 
 
-def run_runner(logged: LoggingDevice, task: Task, size: int) -> Outcome:
+def run_runner(logging_device: LoggingDevice, task: Task, size: int) -> Outcome:
     mode = task.command[1]
-    outcome = logged.execute(mode, task)
+    outcome = logging_device.execute(mode, task)
     if len(outcome.stdout) != size:
-        raise logged.failure(mode, task, outcome, f"expected {size:,} bytes of results, found {len(outcome.stdout):,}")
+        raise logging_device.failure(
+            mode, task, outcome, f"expected {size:,} bytes of results, found {len(outcome.stdout):,}"
+        )
     return outcome
 
 
@@ -136,15 +138,15 @@ def require_agreement(
 
 
 def qualify(
-    logged: LoggingDevice, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
+    logging_device: LoggingDevice, graph: Graph, members: Mapping[str, Bytes], names: Sequence[str], limits: Limits
 ) -> tuple[Outcome, Comparison]:
     """Run the vectors among `members`. The results that it returns have passed."""
     if not names:
         raise BlockedError(f"{graph.name} has no vectors to run", f"Add some to graphs/{graph.name}/vectors.")
     expected = members["vectors/expected.bin"]
     task = runner_task(members, "qualify", limits, bytes(members["vectors/inputs.bin"]))
-    outcome = run_runner(logged, task, len(expected))
-    return outcome, require_agreement(logged.device, graph, expected, outcome.stdout, names)
+    outcome = run_runner(logging_device, task, len(expected))
+    return outcome, require_agreement(logging_device.device, graph, expected, outcome.stdout, names)
 
 
 def _printed(task: Task, outcome: Outcome) -> bytes:

@@ -31,7 +31,7 @@ LISTED = re.compile(rb"\S{10} \d+/\d+ +(-?\d+)(?:, *\d+)? \d+-\d\d-\d\d \d\d:\d\
 
 
 @dataclass(eq=False)
-class Node:
+class Inode:
     """An inode. Hard links share one."""
 
     kind: bytes
@@ -101,12 +101,12 @@ class Squashfs(Image):
                 "Publish into the image before it is signed or added to.",
             )
         with_verity = bool(self.facts()) or self._wants_verity  # a new tree must not bless altered data
-        nodes = self._nodes() | {folder: Node(b"D", _status(0o755)) for folder in new_folders(self, changes)}
+        nodes = self._nodes() | {folder: Inode(b"D", _status(0o755)) for folder in new_folders(self, changes)}
         for path, change in changes.items():
             if isinstance(change, NewLink):
-                nodes[path] = Node(b"S", _status(0o777), os.fsencode(change.target))
+                nodes[path] = Inode(b"S", _status(0o777), os.fsencode(change.target))
             else:
-                nodes[path] = Node(b"R", _status(change.mode), content=change.content)
+                nodes[path] = Inode(b"R", _status(change.mode), content=change.content)
         with replacing(self.path) as copy:
             _write_pseudo(pseudo := copy.with_name("pseudo"), nodes, self._shown)
             _pack("-", copy, self._shown, "-pf", pseudo, *self._options)
@@ -148,7 +148,7 @@ def _pack(source: str | Path, copy: Path, shown: Path, *options: str | Path) -> 
         raise InputError(f"{shown}: cannot be written: {said(result)}", "Is the disk full?")
 
 
-def _unpack(file: ImageFile) -> dict[str, Node]:
+def _unpack(file: ImageFile) -> dict[str, Inode]:
     """Everything in the image. The contents stay in a nameless temporary file."""
     hint = f"{REBUILD} Reading it takes room for its unpacked files in the temporary folder (TMPDIR)."
     listing = run("unsquashfs", "-lln", "-d", ".", file.argument, image=file)
@@ -164,10 +164,10 @@ def _unpack(file: ImageFile) -> dict[str, Node]:
         raise RefusedError(f"{file.shown} is damaged, or has a name that cannot be read: {error}", REBUILD) from None
 
 
-def _parse(pseudo: mmap.mmap, listing: bytes) -> dict[str, Node]:
+def _parse(pseudo: mmap.mmap, listing: bytes) -> dict[str, Inode]:
     """A pseudo file does not escape link targets, so it is read in step with the listing, which has their lengths."""
-    nodes: dict[str, Node] = {}
-    extents: list[tuple[Node, int, int]] = []
+    nodes: dict[str, Inode] = {}
+    extents: list[tuple[Inode, int, int]] = []
     at = listed_at = 0
     while listed_at < len(listing):
         match, listed = DEFINITION.match(pseudo, at), LISTED.match(listing, listed_at)
@@ -175,7 +175,7 @@ def _parse(pseudo: mmap.mmap, listing: bytes) -> dict[str, Node]:
             raise ValueError(f"expected a definition, found {pseudo[at : at + 80]!r}")
         end = match.end() + int(listed[1]) if match[3] == b"S" else pseudo.find(b"\n", match.end())
         detail, at = pseudo[match.end() : end], end + 1
-        node = nodes[_path(match[2])] if match[2] else Node(match[3], match[4], detail)
+        node = nodes[_path(match[2])] if match[2] else Inode(match[3], match[4], detail)
         nodes[path := _path(match[1])] = node
         line = os.fsencode(path.rstrip("/")) + (b" -> " + node.detail if node.kind == b"S" else b"") + b"\n"
         numbers = DETAIL.fullmatch(b"" if node.kind == b"S" else detail)
@@ -203,8 +203,8 @@ def _path(name: bytes) -> str:
     return "/" + os.fsdecode(re.sub(rb"(?s)\\(.)", rb"\1", name)).lstrip("/")
 
 
-def _write_pseudo(pseudo: Path, nodes: dict[str, Node], shown: Path) -> None:
-    first: dict[Node, bytes] = {}
+def _write_pseudo(pseudo: Path, nodes: dict[str, Inode], shown: Path) -> None:
+    first: dict[Inode, bytes] = {}
     offset = 0
     with pseudo.open("wb") as stream:
         for path, node in sorted(nodes.items()):
@@ -223,8 +223,8 @@ def _write_pseudo(pseudo: Path, nodes: dict[str, Node], shown: Path) -> None:
         stream.writelines([DATA_MARK, *(node.content for node in first)])
 
 
-def _summary(nodes: dict[str, Node]) -> dict[str, tuple[object, ...]]:
-    first: dict[Node, str] = {}  # tells which paths are hard links to each other
+def _summary(nodes: dict[str, Inode]) -> dict[str, tuple[object, ...]]:
+    first: dict[Inode, str] = {}  # tells which paths are hard links to each other
     return {
         path: (n.kind, n.status, n.detail, n.xattrs, first.setdefault(n, path), hashlib.sha256(n.content).hexdigest())
         for path, n in sorted(nodes.items())

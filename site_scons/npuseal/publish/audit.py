@@ -59,8 +59,8 @@ def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
         raise RefusedError("\n  ".join([title, *(problem.describe() for problem in problems)]), hint)
 
 
-def read_published(shelf: InstallPrefix, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
-    folder, tree = shelf.path(graph, digest), shelf.tree
+def read_published(prefix: InstallPrefix, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
+    folder, tree = prefix.path(graph, digest), prefix.tree
     entry = tree.find(folder)
     found = {path.removeprefix(f"{folder}/"): each for path, each in tree.walk(folder)} if _is(entry, "folder") else {}
     if not _is(found.get("manifest.json"), "file"):
@@ -86,9 +86,9 @@ def read_published(shelf: InstallPrefix, graph: str, digest: str) -> tuple[Publi
     return Published(folder, manifest, contents), problems
 
 
-def current_version(project: Project, shelf: InstallPrefix, graph: str) -> Published:
+def current_version(project: Project, prefix: InstallPrefix, graph: str) -> Published:
     """Whole and within policy, so fit to run in a sandbox. Whether it is trusted is for an audit to say."""
-    published, problems = read_published(shelf, graph, shelf.versions(graph).current)
+    published, problems = read_published(prefix, graph, prefix.versions(graph).current)
     require_none(problems, f"{graph} is not as it was published", "Run `npuseal audit`.")
     assert published is not None  # noqa: S101 - or there would be a problem
     published.require_static_checks(project)
@@ -99,14 +99,14 @@ def current_version(project: Project, shelf: InstallPrefix, graph: str) -> Publi
 class Auditor:
     project: Project
     trust: Trust
-    shelf: InstallPrefix
+    prefix: InstallPrefix
 
     def everything(self, record: Record) -> list[Problem]:
-        shelf = self.shelf
-        problems = list(self._extras(shelf.prefix, {RECORD, *record.graphs}))
+        prefix = self.prefix
+        problems = list(self._extras(prefix.folder, {RECORD, *record.graphs}))
         for graph, versions in record.graphs.items():
-            problems += self._extras(shelf.path(graph), {"current", *versions.published})
-            link = shelf.tree.find(path := shelf.path(graph, "current"))
+            problems += self._extras(prefix.path(graph), {"current", *versions.published})
+            link = prefix.tree.find(path := prefix.path(graph, "current"))
             if link is None:
                 problems.append(Problem(kind="missing", path=path))
             elif link.target != versions.current:
@@ -117,7 +117,7 @@ class Auditor:
 
     def version(self, target: str, graph: str, digest: str, *, is_current: bool) -> list[Problem]:
         """A version that is not current need only be whole and signed: rollback checks the rest."""
-        published, problems = read_published(self.shelf, graph, digest)
+        published, problems = read_published(self.prefix, graph, digest)
         if published is None or APPROVAL not in published.files or "manifest.json" not in published.files:
             return problems
         folder = published.folder
@@ -127,13 +127,13 @@ class Auditor:
             problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
         if is_current and not problems:
             for name in published.binaries.values():
-                missing = link_problems(self.shelf.tree, f"{folder}/{name}", [f"{folder}/lib"])
+                missing = link_problems(self.prefix.tree, f"{folder}/{name}", [f"{folder}/lib"])
                 problems += [Problem(kind="unloadable", path=f"{graph}/{name}", detail=each) for each in missing]
         return problems
 
     def approval(self, graph: str, digest: str) -> Approval:
-        path = self.shelf.path(graph, digest, APPROVAL)
-        return check_approval(self.shelf.tree.read_if_file(path) or b"", f"{path} in the image", self.trust)
+        path = self.prefix.path(graph, digest, APPROVAL)
+        return check_approval(self.prefix.tree.read_if_file(path) or b"", f"{path} in the image", self.trust)
 
     def _require_approval(self, published: Published, target: str, graph: str, digest: str) -> None:
         approval = check_approval(published.files[APPROVAL], APPROVAL, self.trust)
@@ -143,7 +143,7 @@ class Auditor:
             raise RefusedError(f"its approval is for {approval.graph} {approval.bundle} on {approval.target}")
 
     def _extras(self, folder: str, expected: set[str]) -> Iterator[Problem]:
-        names = self.shelf.tree.names(folder) if _is(self.shelf.tree.find(folder), "folder") else []
+        names = self.prefix.tree.names(folder) if _is(self.prefix.tree.find(folder), "folder") else []
         return (Problem(kind="extra", path=f"{folder}/{name}") for name in sorted(set(names) - expected))
 
 

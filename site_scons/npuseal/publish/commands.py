@@ -55,7 +55,7 @@ def publish(
         with open_image(file, verity=verity) as image:
             publisher = Publisher(project, trust, image, prefix)
             changed = publisher.publish(approved, target, allow_older=allow_older)
-            current = {a.approval.graph: publisher.shelf.path(a.approval.graph, a.approval.bundle) for a in approved}
+            current = {a.approval.graph: publisher.prefix.path(a.approval.graph, a.approval.bundle) for a in approved}
             return Publication(str(path), current, changed, image.facts())
 
     if base is None:
@@ -78,6 +78,6 @@ def new_image(folder: Path, system: Path, target: str) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".npuseal-", dir=folder.absolute().parent) as scratch:
         image = Folder(shutil.copytree(system, Path(scratch, "root")))
-        shelf = InstallPrefix.at(image)
-        image.commit(shelf.prefix, shelf.record_change(Record(target=target)), lambda _: None)
+        prefix = InstallPrefix.at(image)
+        image.commit(prefix.folder, prefix.record_change(Record(target=target)), lambda _: None)
         image.root.rename(folder.absolute())

@@ -48,17 +48,17 @@ class Publisher:
     project: Project
     trust: Trust
     image: Image
-    prefix: str = DEFAULT_PREFIX
+    prefix_folder: str = DEFAULT_PREFIX
 
     @property
-    def shelf(self) -> InstallPrefix:
-        return InstallPrefix.at(self.image, self.prefix)
+    def prefix(self) -> InstallPrefix:
+        return InstallPrefix.at(self.image, self.prefix_folder)
 
     def publish(
         self, bundles: Sequence[Approved], target: str | None = None, *, allow_older: bool = False
     ) -> list[str]:
         """Returns the graphs that changed."""
-        shelf = self.shelf
+        prefix = self.prefix
         if len({each.approval.graph for each in bundles}) != len({each.approval.bundle for each in bundles}):
             raise InputError("two of these bundles are for one graph", "Only one can be current; publish that one.")
         record = self._record_for(bundles, target)
@@ -75,33 +75,33 @@ class Publisher:
             if digest not in published:
                 changes |= self._files(each)
             graphs[name] = Versions(published=tuple(sorted({*published, digest})), history=(*history, digest))
-            changes[shelf.path(name, "current")] = NewLink(digest)
+            changes[prefix.path(name, "current")] = NewLink(digest)
         wanted = {each.approval.graph: each.approval.bundle for each in bundles}
         self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
         return [name for name in wanted if graphs[name] != record.graphs.get(name)]
 
     def rollback(self, graph: str) -> str:
         """Returns the digest that is current again."""
-        record = self.shelf.require_record()
-        if len(history := self.shelf.versions(graph).history) < 2:
+        record = self.prefix.require_record()
+        if len(history := self.prefix.versions(graph).history) < 2:
             raise RefusedError(f"{graph} has no earlier version in this image")
         versions = Versions(published=record.graphs[graph].published, history=history[:-1])
-        link = {self.shelf.path(graph, "current"): NewLink(versions.current)}
+        link = {self.prefix.path(graph, "current"): NewLink(versions.current)}
         self._commit(
             Record(target=record.target, graphs=record.graphs | {graph: versions}), link, {graph: versions.current}
         )
         return versions.current
 
     def _record_for(self, bundles: Sequence[Approved], target: str | None) -> Record:
-        shelf = self.shelf
-        record = shelf.record()
-        parts = shelf.prefix.split("/")
+        prefix = self.prefix
+        record = prefix.record()
+        parts = prefix.folder.split("/")
         for folder in ("/".join(parts[:end]) for end in range(2, len(parts) + 1)):
             if (entry := self.image.find(folder)) and entry.kind != "folder":
                 raise RefusedError(f"{folder} in the image is not a folder", "Choose another --prefix.")
-        if record is None and self.image.find(shelf.prefix) and self.image.names(shelf.prefix):
+        if record is None and self.image.find(prefix.folder) and self.image.names(prefix.folder):
             raise RefusedError(
-                f"{shelf.prefix} in the image holds files that npuseal did not publish", "Choose another --prefix."
+                f"{prefix.folder} in the image holds files that npuseal did not publish", "Choose another --prefix."
             )
         known = record or InstallPrefix.at(self.image).record()
         if known and target not in {None, known.target}:
@@ -116,7 +116,7 @@ class Publisher:
     def _refuse_if_older(self, new: Approval, current: str) -> None:
         hint = "Give --allow-older if that is what you mean."
         try:
-            release = Auditor(self.project, self.trust, self.shelf).approval(new.graph, current).release
+            release = Auditor(self.project, self.trust, self.prefix).approval(new.graph, current).release
         except RefusedError as error:
             raise RefusedError(f"the current release of {new.graph} is not known: {error.message}", hint) from None
         if new.release < release:
@@ -124,7 +124,7 @@ class Publisher:
 
     def _files(self, approved: Approved) -> dict[str, NewFile]:
         bundle, graph = approved.verified.bundle, approved.approval.graph
-        folder = self.shelf.path(graph, bundle.digest)
+        folder = self.prefix.path(graph, bundle.digest)
         parent = self.image.find(posixpath.dirname(folder))
         if self.image.find(folder) or (parent and parent.kind != "folder"):
             raise RefusedError(
@@ -136,22 +136,22 @@ class Publisher:
         }
 
     def _commit(self, record: Record, changes: Mapping[str, NewFile | NewLink], current: Mapping[str, str]) -> None:
-        shelf = self.shelf
+        prefix = self.prefix
 
         def accept(tree: Tree) -> None:
-            auditor = Auditor(self.project, self.trust, InstallPrefix(tree, shelf.prefix))
+            auditor = Auditor(self.project, self.trust, InstallPrefix(tree, prefix.folder))
             for graph, digest in current.items():
                 problems = auditor.version(record.target, graph, digest, is_current=True)
-                if (link := tree.find(path := shelf.path(graph, "current"))) is None or link.target != digest:
+                if (link := tree.find(path := prefix.path(graph, "current"))) is None or link.target != digest:
                     raise RefusedError(f"{path} was changed by hand", "Run `npuseal audit`.")
                 require_none(problems, f"{graph} would not work in this image", "Nothing was changed.")
 
         for graph in current:  # or a write could follow a link out of the image
-            if (entry := self.image.find(shelf.path(graph))) and entry.kind != "folder":
-                raise RefusedError(f"{shelf.path(graph)} in the image is not a folder", "Run `npuseal audit`.")
+            if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
+                raise RefusedError(f"{prefix.path(graph)} in the image is not a folder", "Run `npuseal audit`.")
         if changes:
-            self.image.commit(shelf.prefix, {**changes, **shelf.record_change(record)}, accept)
+            self.image.commit(prefix.folder, {**changes, **prefix.record_change(record)}, accept)
         elif self.image.lacks_verity:
-            self.image.commit(shelf.prefix, {}, accept)
+            self.image.commit(prefix.folder, {}, accept)
         else:
             accept(self.image)

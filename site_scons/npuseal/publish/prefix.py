@@ -44,7 +44,7 @@ def shipped_modes(manifest: Manifest) -> dict[str, int]:
 @dataclass(frozen=True)
 class InstallPrefix:
     tree: Tree
-    prefix: str  # resolved
+    folder: str  # resolved
 
     @classmethod
     def at(cls, tree: Tree, prefix: str = DEFAULT_PREFIX) -> "InstallPrefix":
@@ -53,7 +53,7 @@ class InstallPrefix:
         return cls(tree, tree.resolve(prefix))
 
     def path(self, *names: str) -> str:
-        return posixpath.join(self.prefix, *names)
+        return posixpath.join(self.folder, *names)
 
     def record(self) -> Record | None:
         if (data := self.tree.read_if_file(self.path(RECORD))) is None:
@@ -66,7 +66,7 @@ class InstallPrefix:
     def require_record(self) -> Record:
         if (record := self.record()) is None or not record.graphs:
             raise RefusedError(
-                f"nothing is published under {self.prefix} in this image", "Is it under another --prefix?"
+                f"nothing is published under {self.folder} in this image", "Is it under another --prefix?"
             )
         return record
 

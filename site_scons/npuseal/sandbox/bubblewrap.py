@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from npuseal.sandbox.job import Channel, Job, Sandbox
+from npuseal.sandbox.job import INIT_PATH, Channel, Job, Sandbox
 from npuseal.sandbox.limits import Outcome
 from npuseal.tools import Tool, require
 
@@ -27,16 +27,17 @@ class Bubblewrap(Sandbox):
     )
 
     def __init__(self, warden: Path) -> None:
+        """`warden` is the built sandbox_init, under its released name."""
         self.warden = warden
 
     def command(self, job: Job) -> list[str]:
-        if _is_real_root():  # the warden leaves root once the mounts are made
+        if _is_real_root():  # sandbox_init leaves root once the mounts are made
             user = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         else:
             user = ["--unshare-user", "--uid", "65534", "--gid", "65534"]
         mounts = [
             ("--symlink", str(path.readlink()), place) if path.is_symlink() else ("--ro-bind", str(path), place)
-            for place, path in {**job.mounts, "/warden": self.warden}.items()
+            for place, path in {**job.mounts, INIT_PATH: self.warden}.items()
         ]
         return [
             str(require(Tool.QEMU_BUBBLEWRAP) / "bin" / "bwrap"),
@@ -48,7 +49,7 @@ class Bubblewrap(Sandbox):
             *("--proc", "/proc"),  # the simulator crashes without it
             *("--dir", "/tmp"),  # noqa: S108
             *("--remount-ro", "/"),
-            *("/warden", "bare", *job.warden_arguments()),
+            *(INIT_PATH, "bare", *job.init_arguments()),
         ]
 
     @contextlib.contextmanager
@@ -56,8 +57,8 @@ class Bubblewrap(Sandbox):
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         # The sandbox dies with the thread that started it, and the caller's thread may end first.
         with (
-            ThreadPoolExecutor(1) as keeper,
-            keeper.submit(lambda: subprocess.Popen(self.command(job), env={}, **streams)).result() as process,
+            ThreadPoolExecutor(1) as starter,
+            starter.submit(lambda: subprocess.Popen(self.command(job), env={}, **streams)).result() as process,
         ):
             assert process.stdin and process.stdout  # noqa: PT018, S101
             try:

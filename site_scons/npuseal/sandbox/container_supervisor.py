@@ -1,6 +1,6 @@
 """A program that looks after one container, from its creation to its removal. It alone speaks to the engine.
 
-A container is the engine's child, so nothing that ends a build ends it. The keeper leaves the build's session, and
+A container is the engine's child, so nothing that ends a build ends it. The supervisor leaves the build's session, and
 removes the container as soon as the build hangs up or is interrupted. It imports nothing of npuseal's, to start fast.
 
 Its argument is a socket. That brings one line of JSON, the order, and takes two back: {"image"} when the container

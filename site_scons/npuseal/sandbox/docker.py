@@ -1,4 +1,4 @@
-"""The sandbox for machines that forbid user namespaces. The engine does what the warden would need one for."""
+"""The sandbox for machines that forbid user namespaces. The engine does what sandbox_init would need one for."""
 
 import contextlib
 import posixpath
@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from npuseal.sandbox.engine import ADVICE, Container, Engine
 from npuseal.sandbox.image import CLOSED
-from npuseal.sandbox.job import Channel, Job, Sandbox
+from npuseal.sandbox.job import INIT_PATH, Channel, Job, Sandbox
 from npuseal.sandbox.limits import Outcome
 
 NOBODY = 65534
@@ -22,17 +22,18 @@ class Docker(Sandbox):
     advice = ADVICE
 
     def __init__(self, warden: Path, engine: Engine) -> None:
+        """`warden` is the built sandbox_init, under its released name."""
         self.warden, self.engine = warden, engine
 
     @contextlib.contextmanager
     def start(self, job: Job) -> Iterator[Channel]:
         with self.engine.start(self._container(job), subprocess.PIPE, subprocess.PIPE, subprocess.DEVNULL) as running:
-            assert running.keeper.stdin and running.keeper.stdout  # noqa: PT018, S101
-            yield Channel(running.keeper.stdin.fileno(), running.keeper.stdout.fileno())
+            assert running.supervisor.stdin and running.supervisor.stdout  # noqa: PT018, S101
+            yield Channel(running.supervisor.stdin.fileno(), running.supervisor.stdout.fileno())
 
     def _run(self, job: Job, stdin: bytes) -> Outcome:
         size = job.limits.file_mib << 20
-        limits = (None if job.collect else size, size)  # what the warden collects was limited as it was written
+        limits = (None if job.collect else size, size)  # what sandbox_init collects was limited as it was written
         container = replace(self._container(job), seconds=job.limits.wall_seconds, output_limits=limits)
         return self.engine.run(container, stdin)
 
@@ -40,10 +41,10 @@ class Docker(Sandbox):
         limits = job.limits
         scratch = f"size={4 * limits.file_mib}m,nr_inodes={limits.files + 1},mode=700,uid={NOBODY},gid={NOBODY}"
         return Container(
-            command=["/warden", "contained", *job.warden_arguments()],
+            command=[INIT_PATH, "contained", *job.init_arguments()],
             user=f"{NOBODY}:{NOBODY}",
-            processes=limits.processes + 1,  # the warden counts too
-            mounts={**_binds(job.mounts), "/warden": self.warden},
+            processes=limits.processes + 1,  # sandbox_init counts too
+            mounts={**_binds(job.mounts), INIT_PATH: self.warden},
             tmpfs={"/tmp": scratch, **{f"/{name}": "dev,mode=700" for name in CLOSED}},  # noqa: S108
         )
 

@@ -21,7 +21,7 @@ ADVICE = (
     "sandbox=docker needs a running Docker engine on this machine, and the right to use its socket, which the group "
     "`docker` usually has. DOCKER_HOST=unix://PATH names another socket. The default, sandbox=bwrap, needs no engine."
 )
-KEEPER = Path(__file__).with_name("container_supervisor.py")
+SUPERVISOR = Path(__file__).with_name("container_supervisor.py")
 COMPILER_PROCESSES = 64
 
 Stream = IO[bytes] | int
@@ -42,7 +42,7 @@ class Container:
 
 @dataclass(frozen=True)
 class Running:
-    keeper: subprocess.Popen[bytes]
+    supervisor: subprocess.Popen[bytes]
     image: str
     messages: IO[str]
 
@@ -79,13 +79,15 @@ class Engine:
         order = json.dumps(self._order(container)).encode() + b"\n"
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", str(KEEPER), str(theirs.fileno())]
-            keeper = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[theirs.fileno()])
-        with keeper, ours, ours.makefile() as messages:
+            command = [sys.executable, "-P", str(SUPERVISOR), str(theirs.fileno())]
+            supervisor = subprocess.Popen(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=[theirs.fileno()]
+            )
+        with supervisor, ours, ours.makefile() as messages:
             try:
                 with contextlib.suppress(OSError):  # the missing answer says it
                     ours.sendall(order)
-                yield Running(keeper, self._receive(messages)["image"], messages)
+                yield Running(supervisor, self._receive(messages)["image"], messages)
             finally:
                 with contextlib.suppress(OSError):
                     ours.shutdown(socket.SHUT_WR)
@@ -98,7 +100,7 @@ class Engine:
         if "error" in message:
             raise BlockedError(f"the Docker engine at {self.url} cannot be used: {message['error']}", ADVICE)
         if not message:
-            raise BlockedError("a container was interrupted, or its keeper was killed")
+            raise BlockedError("a container was interrupted, or its supervisor was killed")
         return message
 
     def _order(self, container: Container) -> dict[str, Any]:

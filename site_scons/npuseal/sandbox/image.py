@@ -17,15 +17,15 @@ CLOSED = ("dev", "sys")  # the engine fills these, so the image lets only root i
 
 
 @dataclass(frozen=True)
-class Image:
+class DockerImage:
     tag: str  # holds the SHA-256 of the configuration, which is the image's ID
     layer: str
     archive: str
 
 
-def make_image() -> Image:
+def make_image() -> DockerImage:
     folder = built_once("image", [Tool.GCC_X86_64.pin, fingerprint([Path(__file__)])], _build)
-    return Image(**json.loads(files.read(folder / "names.json")), archive=str(folder / "image.tar"))
+    return DockerImage(**json.loads(files.read(folder / "names.json")), archive=str(folder / "image.tar"))
 
 
 def _build(folder: Path) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from npuseal.errors import BlockedError
 from npuseal.sandbox.limits import Limits, Outcome
 
-WARDEN_FAILED = 125
+INIT_PATH = "/sandbox_init"  # inside the sandbox
+INIT_FAILED = 125
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     collect: bool = False  # hand back the files that it leaves under /tmp
 
-    def warden_arguments(self) -> list[str]:
+    def init_arguments(self) -> list[str]:
         limits = self.limits
         numbers = (
             *(limits.cpu_seconds, limits.memory_mib << 20, limits.processes),
@@ -29,6 +30,8 @@ class Job:
         )
         settings = map("=".join, self.environment.items())
         return ["collect" if self.collect else "pass", *map(str, numbers), *settings, *self.command]
+
+    warden_arguments = init_arguments  # its released name
 
 
 class Channel(NamedTuple):
@@ -52,7 +55,7 @@ class Sandbox(ABC):
 
     def run(self, job: Job, stdin: bytes = b"") -> Outcome:
         outcome = self._run(job, stdin)
-        if outcome.status in {1, WARDEN_FAILED} and outcome.stderr.startswith((b"bwrap:", b"warden:")):
+        if outcome.status in {1, INIT_FAILED} and outcome.stderr.startswith((b"bwrap:", b"sandbox_init:")):
             reason = outcome.stderr.decode(errors="replace").strip()
             raise BlockedError(f"there is no isolation here, and vendor code never runs without: {reason}", self.advice)
         if not job.collect or outcome.status is None:

@@ -1,8 +1,8 @@
 // The first process in the sandbox. It adds what the sandbox has no option for, runs one program, and can
 // hand back what that program left in /tmp.
 //
-//   warden bare|contained collect|pass CPU MEMORY PROCESSES FILE_SIZE FILE_COUNT DESCRIPTORS
-//          [NAME=VALUE...] /PROGRAM [ARGUMENT...]
+//   sandbox_init bare|contained collect|pass CPU MEMORY PROCESSES FILE_SIZE FILE_COUNT DESCRIPTORS
+//                [NAME=VALUE...] /PROGRAM [ARGUMENT...]
 //
 // `contained` says that a Docker engine has mounted /tmp and limited the processes, so no user namespace is made.
 // With `collect`, standard output is a series of "SIZE NAME\0BYTES" records, the program's own standard
@@ -57,7 +57,7 @@ constexpr unsigned kAllowed[] = {
 
 void must(bool done, const char* step) {
   if (done) return;
-  fprintf(stderr, "warden: %s: %s\n", step, strerror(errno));
+  fprintf(stderr, "sandbox_init: %s: %s\n", step, strerror(errno));
   _exit(125);
 }
 

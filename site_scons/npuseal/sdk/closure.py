@@ -71,7 +71,7 @@ class Linker:
         }
 
     def graph_path(self, chosen: str = "") -> GraphPath | None:
-        """The one that the contract chose, or else the most promising."""
+        """The one that the review chose, or else the most promising."""
         heads = sorted(path for path, component in self.components.items() if component.role in HEADERS)
         if chosen and chosen not in heads:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Classify an ELF file from its bytes, and hold it to the code that a contract locks."""
+"""Classify an ELF file from its bytes, and hold it to the code that a review locks."""
 
 import re
 import struct
@@ -9,8 +9,8 @@ from elftools.elf.enums import ENUM_E_MACHINE
 from npuseal.errors import InputError, RefusedError
 from npuseal.policy.elf import MACHINES, Elf, parse_elf
 from npuseal.schema import Bytes, sha256
-from npuseal.sdk.contract import CodeRange
 from npuseal.sdk.inventory import PROFILE_VARIABLE, SIMULATOR_VARIABLE, Component, Role
+from npuseal.sdk.review import CodeRange
 
 MAX_ELF_BYTES = 64 << 20  # a larger one is searched and hashed, but its tables are not read
 MAX_NEEDED = 256

@@ -8,9 +8,9 @@ from npuseal.errors import RefusedError
 from npuseal.sandbox.limits import Limits
 from npuseal.schema import Bytes, Model, Name, Sha256, canonical, parse_json
 from npuseal.sdk.closure import GraphPath
-from npuseal.sdk.contract import Pin, Source
 from npuseal.sdk.gates import GATES, Gate
 from npuseal.sdk.inventory import Inventory
+from npuseal.sdk.review import Checksum, PackageSource
 from npuseal.targets.target import Chip, HostCompiler
 
 Verdict = Literal["blocked", "statically qualified", "qualified"]
@@ -24,7 +24,7 @@ class Ledger(Model):
     nbgs_generated: int = 0
 
 
-class Output(Pin):
+class Output(Checksum):
     text: str  # its beginning
 
 
@@ -39,7 +39,7 @@ class Attempt(Model):
     status: int | None  # None if the wall-time limit ended it
     stdout: Output
     stderr: Output
-    files: dict[str, Pin]
+    files: dict[str, Checksum]
 
 
 class Evidence(Model):
@@ -48,7 +48,7 @@ class Evidence(Model):
     target: Name
     chip: Chip
     minimums: HostCompiler
-    source: Source
+    source: PackageSource
     contract_sha256: Sha256 | None
     gates: tuple[Gate, ...]
     ledger: Ledger = Ledger()

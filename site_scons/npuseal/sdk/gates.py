@@ -7,8 +7,8 @@ from typing import Literal
 from npuseal.schema import Model
 from npuseal.sdk.closure import GraphPath, nearest
 from npuseal.sdk.components import reads_profile
-from npuseal.sdk.contract import Contract, Source, enclosing
 from npuseal.sdk.inventory import HEADERS, PROFILE_VARIABLE, SIMULATOR_VARIABLE, Component, Inventory, Words
+from npuseal.sdk.review import PackageReview, PackageSource, enclosing
 from npuseal.targets.target import Target
 
 COMPILE_GATE = "fixed Conv compile"
@@ -31,8 +31,8 @@ class Case:
     inventory: Inventory
     graph_path: GraphPath | None
     target: Target
-    source: Source
-    contract: Contract | None
+    source: PackageSource
+    review: PackageReview | None
 
     @property
     def libraries(self) -> dict[str, Component]:
@@ -45,7 +45,7 @@ class Case:
     @property
     def profile(self) -> str | None:
         matching = sorted(path for path, words in self.inventory.profiles.items() if words.match(self.target.chip))
-        return self._nearest([path for path in matching if self.is_pinned(path)] or matching)
+        return self._nearest([path for path in matching if self.is_reviewed(path)] or matching)
 
     @property
     def headers(self) -> dict[str, str | None]:
@@ -55,7 +55,7 @@ class Case:
 
     @property
     def licence(self) -> str | None:
-        return self.contract.licence if self.contract else self._nearest(self.inventory.licences)
+        return self.review.licence if self.review else self._nearest(self.inventory.licences)
 
     @property
     def used(self) -> list[str]:
@@ -67,8 +67,8 @@ class Case:
         """The archives around them."""
         return sorted({archive for path in self.used for archive in enclosing(path)})
 
-    def is_pinned(self, path: str) -> bool:
-        return self.contract is not None and path in self.contract.files
+    def is_reviewed(self, path: str) -> bool:
+        return self.review is not None and path in self.review.files
 
     def _nearest(self, paths: Iterable[str]) -> str | None:
         return nearest(sorted(paths), self.graph_path.head if self.graph_path else "", "")
@@ -113,9 +113,9 @@ def _provenance(case: Case) -> Judgement:
     def faults() -> Iterator[str]:
         if not (case.source.location.strip() and case.source.date):
             yield "the source and the date are not both recorded (--source, --date)"
-        if not case.contract:
+        if not case.review:
             yield "no contract pins the hashes (--draft-contract, then --contract)"
-        elif loose := [path for path in case.levels if not case.is_pinned(path)]:
+        elif loose := [path for path in case.levels if not case.is_reviewed(path)]:
             yield f"the contract does not pin the inner archives {_names(loose)}"
 
     return _unless(faults(), f"from {case.source.location} on {case.source.date}; pinned at every level")
@@ -123,7 +123,7 @@ def _provenance(case: Case) -> Judgement:
 
 def _integrity(case: Case) -> Judgement:
     """What is unsound was refused as it was read. That leaves what could not be read."""
-    unread, excused = case.inventory.unread, case.contract.unread if case.contract else ()
+    unread, excused = case.inventory.unread, case.review.unread if case.review else ()
     faults = [
         f"{path or 'the package'} is packed with {kind}, which npuseal cannot read"
         for path, kind in unread.items()
@@ -208,15 +208,15 @@ def _ownership(case: Case) -> Judgement:
     def faults() -> Iterator[str]:
         yield from _abi_faults(case)
         if not case.licence:
-            yield "the contract names no licence" if case.contract else "there is no licence"
-        if not case.contract:
+            yield "the contract names no licence" if case.review else "there is no licence"
+        if not case.review:
             yield "no contract pins the closure, or says how the compiler behaves"
             return
-        if loose := [path for path in case.used if not case.is_pinned(path)]:
+        if loose := [path for path in case.used if not case.is_reviewed(path)]:
             yield f"the contract does not pin {_names(loose)}"
-        if blank := [key for key, text in case.contract.interface if not text.strip()]:
+        if blank := [key for key, text in case.review.interface if not text.strip()]:
             yield f"the contract's [interface] says nothing of {', '.join(blank)}"
 
-    locks = len(case.contract.code) if case.contract else 0
-    pinned = f"headers, licence and closure are pinned (libraries: {len(case.libraries)}, code ranges: {locks})"
-    return _unless(faults(), pinned)
+    locks = len(case.review.code) if case.review else 0
+    finding = f"headers, licence and closure are pinned (libraries: {len(case.libraries)}, code ranges: {locks})"
+    return _unless(faults(), finding)

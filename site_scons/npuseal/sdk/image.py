@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, RootModel
 
 from npuseal.errors import InputError
 from npuseal.schema import parse_json
-from npuseal.sdk.contract import Pin
+from npuseal.sdk.review import Checksum
 from npuseal.sdk.stream import UnsoundError
 
 NAMED_BY_DIGEST = re.compile(r"(?:blobs/sha256/)?([0-9a-f]{64})(?:\.json)?")
@@ -17,7 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Blob(NamedTuple):
-    pin: Pin
+    checksum: Checksum
     plain_sha256: str | None  # after decompression; None if that could not be done
     text: bytes  # if it may be one of an image's JSON documents
 
@@ -53,7 +53,7 @@ class Config(BaseModel):
 
 
 @dataclass(frozen=True)
-class Image:
+class OciImage:
     path: str
     blobs: Mapping[str, Blob]
     resolve: Callable[[str], str]  # `docker save` writes a repeated layer as a link
@@ -67,8 +67,10 @@ class Image:
     def layers(self) -> set[str]:
         """Their names, once every digest has been found true."""
         for name, blob in self.blobs.items():
-            if (named := NAMED_BY_DIGEST.fullmatch(name)) and named[1] != blob.pin.sha256:
-                raise UnsoundError(self.path, f"{name} is named for another digest than its own, {blob.pin.sha256}")
+            if (named := NAMED_BY_DIGEST.fullmatch(name)) and named[1] != blob.checksum.sha256:
+                raise UnsoundError(
+                    self.path, f"{name} is named for another digest than its own, {blob.checksum.sha256}"
+                )
         images = list(self._indexed()) if self.kind == "oci" else []
         if self._is_saved:
             images += [(each.config, each.layers) for each in self._parse(RootModel[list[Saved]], "manifest.json").root]
@@ -101,7 +103,7 @@ class Image:
                     yield self._described(manifest.config), list(map(self._described, manifest.layers))
 
     def _described(self, descriptor: Descriptor) -> str:
-        if (size := self._blob(descriptor.name).pin.size) != descriptor.size:
+        if (size := self._blob(descriptor.name).checksum.size) != descriptor.size:
             raise UnsoundError(self.path, f"{descriptor.name}: expected {descriptor.size:,} bytes, found {size:,}")
         return descriptor.name
 

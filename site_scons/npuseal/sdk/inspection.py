@@ -9,10 +9,10 @@ from npuseal.errors import RefusedError
 from npuseal.schema import sha256
 from npuseal.sdk.closure import Linker
 from npuseal.sdk.components import classify
-from npuseal.sdk.contract import Contract, Pin, Source, parse_contract
 from npuseal.sdk.evidence import Evidence, verdict_of
 from npuseal.sdk.gates import Case, judge, request
 from npuseal.sdk.inventory import HEADERS, Component, Inventory, Words
+from npuseal.sdk.review import Checksum, PackageReview, PackageSource, parse_review
 from npuseal.sdk.stream import Stream, UnsoundError
 from npuseal.sdk.walk import MAX_RECORDS, Progress, walk
 from npuseal.targets.target import Target
@@ -33,8 +33,8 @@ def quietly(_place: int, _seen: int) -> None:
 class _Survey:
     """Keeps the little that the gates need of each file."""
 
-    contract: Contract | None
-    files: dict[str, Pin] = field(default_factory=dict)
+    review: PackageReview | None
+    files: dict[str, Checksum] = field(default_factory=dict)
     components: dict[str, Component] = field(default_factory=dict)
     profiles: dict[str, Words] = field(default_factory=dict)
     headers: list[str] = field(default_factory=list)
@@ -46,14 +46,14 @@ class _Survey:
             self.releases[path.rpartition("/")[0]] = f"package {wheel[1]} {wheel[2]}"
         if ide := IDE.search(path):
             self.releases[path[: ide.end()]] = f"IDE {ide[1]}"
-        if self._take(path, stream) or (self.contract and path in self.contract.files):
+        if self._take(path, stream) or (self.review and path in self.review.files):
             self.files[path] = stream.finish()
         if max(len(self.files), len(self.releases)) > MAX_RECORDS:
             raise UnsoundError("", f"it holds over {MAX_RECORDS:,} ELF files, profiles, headers and licences")
 
     def _take(self, path: str, stream: Stream) -> bool:
         if stream.peek(4) == b"\x7fELF":
-            locks = [lock for lock in self.contract.code if lock.file == path] if self.contract else []
+            locks = [lock for lock in self.review.code if lock.file == path] if self.review else []
             self.components[path] = classify(path, stream, locks)
         elif path.endswith(".config") and (words := _profile(stream)):
             self.profiles[path] = words
@@ -74,16 +74,16 @@ def _profile(stream: Stream) -> Words | None:
 def inspect(
     archive: Path,
     target: Target,
-    contract_file: Path | None = None,
-    source: Source | None = None,
+    review_file: Path | None = None,
+    source: PackageSource | None = None,
     progress: Progress = quietly,
 ) -> Evidence:
-    """What `source` leaves out is taken from the contract."""
-    text = files.read(contract_file, MAX_TEXT_BYTES) if contract_file else None
-    contract = None if text is None else parse_contract(text, str(contract_file))
+    """What `source` leaves out is taken from the review."""
+    text = files.read(review_file, MAX_TEXT_BYTES) if review_file else None
+    review = None if text is None else parse_review(text, str(review_file))
     given = {key: value for key, value in source or () if value}
-    source = (contract.source if contract else Source()).model_copy(update=given)
-    survey = _Survey(contract)
+    source = (review.source if review else PackageSource()).model_copy(update=given)
+    survey = _Survey(review)
     package, walked = walk(archive, survey.visit, progress)
     linker = Linker(survey.components)
     inventory = Inventory(
@@ -97,9 +97,9 @@ def inspect(
         licences=tuple(sorted(survey.licences)),
         releases=survey.releases,
     )
-    if contract:
-        _check_pins(contract, inventory, str(contract_file))
-    case = Case(inventory, linker.graph_path(contract.compiler if contract else ""), target, source, contract)
+    if review:
+        _require_checksums(review, inventory, str(review_file))
+    case = Case(inventory, linker.graph_path(review.compiler if review else ""), target, source, review)
     gates = judge(case)
     return Evidence(
         verdict=verdict_of(gates),
@@ -116,26 +116,26 @@ def inspect(
     )
 
 
-def draft_contract(evidence: Evidence, target: Target) -> Contract:
-    """Pins what the gates rest on. It passes them only once a person has described the interface."""
+def draft_review(evidence: Evidence, target: Target) -> PackageReview:
+    """Lists what the gates rest on. It passes them only once a person has described the interface."""
     inventory = evidence.inventory
     case = Case(inventory, evidence.graph_path, target, evidence.source, None)
-    return Contract(
+    return PackageReview(
         compiler=evidence.graph_path.head if evidence.graph_path else "",
         licence=case.licence or "",
         package=inventory.package,
         source=evidence.source,
-        files={path: pin for path in (*case.levels, *case.used) if (pin := inventory.pin(path))},
+        files={path: checksum for path in (*case.levels, *case.used) if (checksum := inventory.checksum(path))},
     )
 
 
-def _check_pins(contract: Contract, inventory: Inventory, source: str) -> None:
+def _require_checksums(review: PackageReview, inventory: Inventory, source: str) -> None:
     hint = "This is not the package that the contract was written for. Fetch that one, or review this one afresh."
-    pins = [(path, pin, inventory.pin(path)) for path, pin in contract.files.items()]
-    for path, expected, found in [("the package", contract.package, inventory.package), *pins]:
+    checksums = [(path, checksum, inventory.checksum(path)) for path, checksum in review.files.items()]
+    for path, expected, found in [("the package", review.package, inventory.package), *checksums]:
         if found != expected:
             finding = f"expected {expected.describe()}, found {found.describe() if found else 'no such file'}"
             raise RefusedError(f"{source}: {path}: {finding}", hint)
-    for lock in contract.code:
+    for lock in review.code:
         if lock.file not in inventory.components:
             raise RefusedError(f"{source}: code: expected an ELF file at {lock.file}, found none", hint)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from npuseal.schema import Bytes, Model
-from npuseal.sdk.contract import Pin
+from npuseal.sdk.review import Checksum
 from npuseal.targets.target import Chip
 
 Role = Literal["tim-vx", "ovxlib", "openvx", "driver", "simulator", "shader compiler", "viplite", "other"]
@@ -21,7 +21,7 @@ PROFILE_KEYS = ("chipModel", "chipRevision", "productID", "ecoID", "customerID")
 PROFILE = re.compile("".join(rf"\s*{key}\s*=\s*0[xX]0*([0-9a-fA-F]{{1,8}})\s*;" for key in PROFILE_KEYS).encode())
 
 
-class Archive(Pin):
+class Archive(Checksum):
     format: str
 
 
@@ -68,16 +68,16 @@ class Words(NamedTuple):
 
 
 class Inventory(Model):
-    package: Pin
+    package: Checksum
     archives: dict[str, Archive]  # the package's own path is ""
     unread: dict[str, str]  # the format of each
-    files: dict[str, Pin]  # those below, and whatever else the contract pins
+    files: dict[str, Checksum]  # those below, and whatever else the review lists
     components: dict[str, Component]
     profiles: dict[str, Words]
     headers: tuple[str, ...]
     licences: tuple[str, ...]
     releases: dict[str, str] = Field(default={})  # of wheels and IDEs, which say nothing of the SDK inside
 
-    def pin(self, path: str) -> Pin | None:
+    def checksum(self, path: str) -> Checksum | None:
         archive = self.archives.get(path)
-        return Pin(size=archive.size, sha256=archive.sha256) if archive else self.files.get(path)
+        return Checksum(size=archive.size, sha256=archive.sha256) if archive else self.files.get(path)

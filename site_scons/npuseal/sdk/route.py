@@ -14,11 +14,11 @@ from npuseal.project import home
 from npuseal.sandbox import Limits, Outcome, Sandbox
 from npuseal.schema import Bytes, canonical, sha256
 from npuseal.sdk.components import MAX_ELF_BYTES, classify, reads_profile
-from npuseal.sdk.contract import Pin
 from npuseal.sdk.evidence import Attempt, Evidence, Ledger, Output, parse_evidence, verdict_of
 from npuseal.sdk.gates import COMPILE_GATE, Gate, request
 from npuseal.sdk.inspection import quietly
 from npuseal.sdk.inventory import PROFILE_VARIABLE, Words
+from npuseal.sdk.review import Checksum
 from npuseal.sdk.stream import Stream
 from npuseal.sdk.walk import Progress, walk
 from npuseal.targets.target import Target
@@ -79,7 +79,7 @@ def compile_once(
         status=outcome.status,
         stdout=_output(outcome.stdout),
         stderr=_output(outcome.stderr),
-        files={path: _pin(data) for path, data in outcome.files.items()},
+        files={path: _checksum(data) for path, data in outcome.files.items()},
     )
     ledger = Ledger(
         compiler_calls=1,
@@ -157,9 +157,9 @@ def _compiler(evidence: Evidence, target: Target, simulator_files: SimulatorFile
     return NoKernelSdk(target, simulator_files, sandbox, folder)
 
 
-def _pin(data: bytes) -> Pin:
-    return Pin(size=len(data), sha256=sha256(data))
+def _checksum(data: bytes) -> Checksum:
+    return Checksum(size=len(data), sha256=sha256(data))
 
 
 def _output(data: bytes) -> Output:
-    return Output(text=data[:MAX_OUTPUT_BYTES].decode(errors="replace"), **_pin(data).model_dump())
+    return Output(text=data[:MAX_OUTPUT_BYTES].decode(errors="replace"), **_checksum(data).model_dump())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from npuseal.errors import RefusedError
 from npuseal.schema import Bytes
-from npuseal.sdk.contract import Pin
+from npuseal.sdk.review import Checksum
 
 CHUNK = 1 << 18
 MAX_XZ_MEMORY = 80 << 20  # `xz -9` needs 65 MiB
@@ -45,10 +45,10 @@ class Stream:
             pass
         return bytes(self._held[:size])
 
-    def finish(self) -> Pin:
+    def finish(self) -> Checksum:
         for _ in self:
             pass
-        return Pin(size=self.size, sha256=self._hash.hexdigest())
+        return Checksum(size=self.size, sha256=self._hash.hexdigest())
 
     def _pull(self) -> bool:
         if (chunk := next(self._chunks, None)) is None:

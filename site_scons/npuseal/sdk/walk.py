@@ -11,11 +11,11 @@ from typing import IO, NamedTuple
 
 from npuseal.errors import InputError
 from npuseal.schema import Bytes
-from npuseal.sdk.contract import Pin, inside
-from npuseal.sdk.image import Blob, Image
+from npuseal.sdk.image import Blob, OciImage
 from npuseal.sdk.inventory import Archive
 from npuseal.sdk.members import BLOCK, Member, tar_members, zip_members
 from npuseal.sdk.names import Names
+from npuseal.sdk.review import Checksum, inside
 from npuseal.sdk.stream import CHUNK, DECOMPRESSORS, Stream, UnsoundError, decompress
 
 MAX_DEPTH = 12  # each archive and each compression is a level
@@ -41,7 +41,7 @@ Progress = Callable[[int, int], None]  # the place in the package's file, and th
 
 
 class Seen(NamedTuple):
-    pin: Pin
+    checksum: Checksum
     plain_sha256: str | None
     absolute_link: str | None = None
 
@@ -56,28 +56,28 @@ class Walk:
     consumed: int = 0
     work: int = 0
 
-    def package(self) -> Pin:
+    def package(self) -> Checksum:
         seen = self.enter("", Stream(self._own_chunks()), depth=0)
         _refuse_link("", seen)
-        return seen.pin
+        return seen.checksum
 
     def enter(self, path: str, stream: Stream, depth: int) -> Seen:
         found = FORMATS.match(stream.peek(BLOCK))
         kind = found.lastgroup if found else None
         if kind is None:
             self.visit(path, stream)
-            pin = stream.finish()
-            return Seen(pin, pin.sha256)
+            checksum = stream.finish()
+            return Seen(checksum, checksum.sha256)
         if depth >= MAX_DEPTH:
             raise UnsoundError(path, f"it is nested over {MAX_DEPTH} levels deep")
         if max(len(self.archives), len(self.unread)) >= MAX_RECORDS:
             raise UnsoundError("", f"it holds over {MAX_RECORDS:,} archives")
         if kind in DECOMPRESSORS:
             chunks = self._metered(path, decompress(kind, stream, path), lambda: stream.size)
-            plain, pin = self.enter(path, Stream(chunks), depth + 1), stream.finish()
+            plain, checksum = self.enter(path, Stream(chunks), depth + 1), stream.finish()
             if inner := self.archives.get(path):
-                self.archives[path] = Archive(format=f"{inner.format}+{kind}", **pin.model_dump())
-            return Seen(pin, plain.pin.sha256, plain.absolute_link)
+                self.archives[path] = Archive(format=f"{inner.format}+{kind}", **checksum.model_dump())
+            return Seen(checksum, plain.checksum.sha256, plain.absolute_link)
         if kind == "tar":
             return self._tar(path, stream, depth)
         if kind == "zip":
@@ -96,14 +96,14 @@ class Walk:
         with tempfile.TemporaryFile() as spool:
             if depth:
                 spool.writelines(stream)
-            pin = stream.finish()
+            checksum = stream.finish()
             kind = self._members(zip_members(spool if depth else self.file, names), names, depth)
         is_wheel = any(name.endswith(".dist-info/WHEEL") for name in names.seen)
-        return self._record(path, kind or ("wheel" if is_wheel else "zip"), pin)
+        return self._record(path, kind or ("wheel" if is_wheel else "zip"), checksum)
 
-    def _record(self, path: str, kind: str, pin: Pin, absolute_link: str | None = None) -> Seen:
-        self.archives[path] = Archive(format=kind, **pin.model_dump())
-        return Seen(pin, pin.sha256, absolute_link)
+    def _record(self, path: str, kind: str, checksum: Checksum, absolute_link: str | None = None) -> Seen:
+        self.archives[path] = Archive(format=kind, **checksum.model_dump())
+        return Seen(checksum, checksum.sha256, absolute_link)
 
     def _members(self, members: Iterable[Member], names: Names, depth: int) -> str | None:
         """Returns the kind of image that they make up, if any."""
@@ -123,16 +123,16 @@ class Walk:
             room -= len(text)
             seen = self.enter(path, stream, depth + 1)
             if of_image:
-                blobs[member.name] = Blob(seen.pin, seen.plain_sha256, text)
+                blobs[member.name] = Blob(seen.checksum, seen.plain_sha256, text)
             if seen.absolute_link:
                 linked[member.name] = seen
-        image = Image(names.archive, blobs, names.resolve)
+        image = OciImage(names.archive, blobs, names.resolve)
         layers = image.layers() if image.kind else set()
         for name in sorted(linked.keys() - layers):
             _refuse_link(inside(names.archive, name), linked[name])
         for name in layers:
             path = inside(names.archive, name)
-            if path not in self.archives and not blobs[name].text and blobs[name].pin.size > EMPTY_TAR_BYTES:
+            if path not in self.archives and not blobs[name].text and blobs[name].checksum.size > EMPTY_TAR_BYTES:
                 self.unread.setdefault(path, "an unknown format")
         return image.kind
 
@@ -163,15 +163,15 @@ def _refuse_link(path: str, seen: Seen) -> None:
         raise UnsoundError(path, f"the link {seen.absolute_link!r:.200} is absolute, and this is no image's layer")
 
 
-def walk(archive: Path, visit: Visitor, progress: Progress) -> tuple[Pin, Walk]:
+def walk(archive: Path, visit: Visitor, progress: Progress) -> tuple[Checksum, Walk]:
     if not archive.is_file():
         raise InputError(f"{archive}: expected a file, found {'none' if not archive.exists() else 'something else'}")
     with archive.open("rb") as file:
         before = os.fstat(file.fileno())
         state = Walk(file, visit, progress)
-        pin = state.package()
+        checksum = state.package()
         if os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:  # a ZIP is read twice
             raise InputError(f"{archive}: it changed while it was read", "Wait until it is whole.")
     if "" not in state.archives and "" not in state.unread:
         raise InputError(f"{archive}: expected a ZIP, a wheel, a TAR or a saved image, found none of them")
-    return pin, state
+    return checksum, state

@@ -14,11 +14,12 @@ DevicePath = Annotated[str, StringConstraints(pattern=r"^/[^\x00-\x1f\x7f]+$", m
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Setting = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$", max_length=1024)]
 Number = Annotated[int, Field(ge=0, strict=True)]
-Pin = Literal["serial", "kernel", "minor", "parameters", "libraries"]
+# The values that a probe records and later runs must find again. Users know them as a device's "pins".
+BaselineField = Literal["serial", "kernel", "minor", "parameters", "libraries"]
 
 DRIVER_LIBRARY = "libGAL.so"  # the one that talks to the kernel
 VERSION_MARKER = re.compile(rb"\$VERSION\$(\d+\.\d+\.\d+[\d.:]*)\$")
-PIN_ADVICE = "If the change was meant, run `npuseal device probe` again and review the new pins."
+BASELINE_ADVICE = "If the change was meant, run `npuseal device probe` again and review the new pins."
 
 
 class Profile(Model):
@@ -30,7 +31,7 @@ class Profile(Model):
     needs_kernel_log: bool = False
     absent: tuple[DevicePath, ...] = ()  # files that must not exist; nor may a staged file have one of their names
     environment: dict[Variable, Setting] = Field(default={})  # a program inherits nothing
-    required: tuple[Pin, ...] = ()  # nothing runs until these have values
+    required: tuple[BaselineField, ...] = ()  # nothing runs until these have values
     serial: str | None = None
     kernel: str | None = None
     parameters: dict[str, str] | None = None  # all of the module's
@@ -41,11 +42,11 @@ class Profile(Model):
         return _plain_name(name) in map(_plain_name, self.absent)
 
     @property
-    def unpinned(self) -> list[Pin]:
-        return [pin for pin in self.required if getattr(self, pin) in (None, "", {})]
+    def missing_baseline(self) -> list[BaselineField]:
+        return [name for name in self.required if getattr(self, name) in (None, "", {})]
 
 
-class Node(Model):
+class DeviceNode(Model):
     mode: str  # as `ls -l` shows it
     major: int | None
     minor: int | None
@@ -62,7 +63,7 @@ class Survey(Model):
     boot_id: str | None = None
     tainted: str | None = None
     simulator_files: tuple[str, ...] = ()
-    node: Node | None = None
+    node: DeviceNode | None = None
     holders: tuple[str, ...] = ()
     hidden_processes: int = 0  # their open files cannot be listed
     parameters: dict[str, str] = Field(default={})
@@ -91,12 +92,12 @@ class Problem(NamedTuple):
     hint: str = ""
 
 
-def pinned(profile: Profile, seen: Survey) -> Profile:
-    """The profile with this device's pins. What the profile demands of a node is kept, even if this one differs."""
-    pins = {"serial": seen.serial, "kernel": seen.kernel, "parameters": seen.parameters or None}
+def with_baseline(profile: Profile, seen: Survey) -> Profile:
+    """The profile with this device's values. What it demands of a node is kept, even if this one differs."""
+    baseline = {"serial": seen.serial, "kernel": seen.kernel, "parameters": seen.parameters or None}
     numbers = {"major": seen.node.major, "minor": seen.node.minor} if seen.node else {}
     demands = profile.model_dump(exclude_defaults=True)
-    return Profile.model_validate(numbers | demands | pins | {"libraries": seen.libraries})
+    return Profile.model_validate(numbers | demands | baseline | {"libraries": seen.libraries})
 
 
 def preflight(profile: Profile, seen: Survey, staged: Mapping[str, Bytes]) -> Iterator[Problem]:
@@ -104,9 +105,9 @@ def preflight(profile: Profile, seen: Survey, staged: Mapping[str, Bytes]) -> It
         yield Problem("machine", f"expected aarch64, found {seen.machine}")
     if profile.node:
         yield from _node_problems(profile, seen)
-    for check, expected, found in _pins(profile, seen):
+    for check, expected, found in _baseline_checks(profile, seen):
         if expected != found:
-            yield Problem(check, _differ(expected, found), PIN_ADVICE)
+            yield Problem(check, _differ(expected, found), BASELINE_ADVICE)
     yield from _unwanted(profile, seen, staged)
     driver, library = seen.driver_version, _staged_version(staged) or seen.library_version
     if driver and library and _release(driver) != _release(library):
@@ -168,7 +169,7 @@ def _plain_name(path: str) -> str:
     return re.sub(r"\.so[.\d]*$", ".so", PurePosixPath(path).name)
 
 
-def _pins(profile: Profile, seen: Survey) -> Iterator[tuple[str, str | None, str | None]]:
+def _baseline_checks(profile: Profile, seen: Survey) -> Iterator[tuple[str, str | None, str | None]]:
     if profile.serial is not None:
         yield "serial", profile.serial, seen.serial
     if profile.kernel is not None:

@@ -40,7 +40,7 @@ def _weights(subject: Subject) -> range:
     return range(0)
 
 
-class Source(Rule):
+class SourceRule(Rule):
     id = "source"
     proves = "The C++ given with `--source` has no forbidden call and no forbidden literal. Comments do not count."
     cannot_see = "Included files, macros that build names, and whether the binary came from this source."

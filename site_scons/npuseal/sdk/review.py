@@ -1,4 +1,7 @@
-"""A contract: what a person has reviewed of one package, pinned so that no other can take its place."""
+"""What a person has reviewed of one package, with checksums so that no other can take its place.
+
+Users give this file as `--contract`, so messages call it the contract.
+"""
 
 import datetime as dt
 import json
@@ -24,7 +27,7 @@ def enclosing(path: str) -> Iterator[str]:
         yield path
 
 
-class Pin(Model):
+class Checksum(Model):
     size: Count
     sha256: Sha256
 
@@ -32,7 +35,7 @@ class Pin(Model):
         return f"{self.size:,} bytes with SHA-256 {self.sha256}"
 
 
-class Source(Model):
+class PackageSource(Model):
     """As the user gave it: none of this can be checked."""
 
     location: str = ""
@@ -57,23 +60,23 @@ class CodeRange(Model):
     calls: tuple[Count, ...] = ()  # offsets of x86-64 relative calls into it
 
 
-class Contract(Model):
+class PackageReview(Model):
     format: Literal[1] = 1
     compiler: str = ""  # the library at the head of the graph path
     licence: str = ""
     unread: tuple[str, ...] = ()  # files in a format that cannot be read, which the reviewer lets pass
-    package: Pin
-    source: Source = Source()
+    package: Checksum
+    source: PackageSource = PackageSource()
     interface: Interface = Interface()
-    files: dict[str, Pin] = Field(default={})
+    files: dict[str, Checksum] = Field(default={})
     code: tuple[CodeRange, ...] = ()
 
 
-def parse_contract(data: Bytes, source: str) -> Contract:
-    return validate(Contract, load_toml(data, source), source)
+def parse_review(data: Bytes, source: str) -> PackageReview:
+    return validate(PackageReview, load_toml(data, source), source)
 
 
-def format_contract(contract: Contract) -> str:
+def format_review(review: PackageReview) -> str:
     """As TOML, for review."""
 
     def text(value: object) -> str:
@@ -82,7 +85,7 @@ def format_contract(contract: Contract) -> str:
     def table(title: str, fields: dict[str, object]) -> list[str]:
         return ["", title, *(f"{key} = {text(value)}" for key, value in fields.items() if value is not None)]
 
-    fields = contract.model_dump(mode="json")
+    fields = review.model_dump(mode="json")
     http = fields["source"].pop("http")
     lines = [
         "# These pins say only what the package held. Check them against the vendor's, read the licence,",
@@ -92,7 +95,7 @@ def format_contract(contract: Contract) -> str:
         *table("[source]", fields["source"]),
         *table("[source.http]", {text(name): value for name, value in http.items()}),
         *table("[interface]", fields["interface"]),
-        *(line for path, pin in fields["files"].items() for line in table(f"[files.{text(path)}]", pin)),
+        *(line for path, checksum in fields["files"].items() for line in table(f"[files.{text(path)}]", checksum)),
         *(line for lock in fields["code"] for line in table("[[code]]", lock)),
     ]
     return "\n".join([*lines, ""])
