@@ -59,7 +59,7 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, waiting: str = "") -> Iterator[None]:
+def locked(path: Path, waiting: str = "") -> Iterator[int]:
     """Hold a file or folder against other processes and threads, saying `waiting` if one has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o666)
@@ -69,6 +69,6 @@ def locked(path: Path, waiting: str = "") -> Iterator[None]:
         except BlockingIOError:
             sys.stderr.write(f"npuseal: {waiting}\n" if waiting else "")
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -40,6 +40,14 @@ def load_toml(data: bytes | memoryview, source: str) -> dict[str, Any]:
         raise InputError(f"{source}: not valid TOML: {error}") from None
 
 
+def format_toml(fields: dict[str, Any]) -> str:
+    """TOML that is safe to show, whoever wrote its keys and strings."""
+    import tomlkit
+
+    # tomlkit escapes what TOML demands, which leaves in characters that a terminal acts on, such as U+009B.
+    return "".join(c if c.isprintable() or c == "\n" else f"\\U{ord(c):08x}" for c in tomlkit.dumps(fields))
+
+
 def load_json(data: bytes | memoryview, source: str) -> Any:  # noqa: ANN401
     try:
         return json.loads(decode_text(data, source), object_pairs_hook=_without_duplicates, parse_int=_number)

@@ -254,6 +254,11 @@ def test_any_text_survives_a_draft_contract(text, noise):
         parse_review(written + noise, "")
 
 
+def test_a_code_range_can_be_added_to_a_draft_contract():
+    table = f'[[code]]\nfile = "a"\noffset = 0\nlength = 1\nsha256 = "{WRONG.sha256}"\n'
+    assert parse_review((format_review(PackageReview(package=WRONG)) + table).encode(), "").code[0].file == "a"
+
+
 def test_from_a_download_to_verified_evidence(project):
     package(project.root, good_files())
     command = ("sdk", "inspect", "package.zip", "--target", "wave")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npuseal.devices.pins import pins_file
+from npuseal.devices.probe import format_baseline
 from npuseal.devices.survey import parse_survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError, NpusealError
@@ -109,5 +109,15 @@ def test_any_survey_is_read_or_refused(rows, noise):
 def test_a_file_of_pins_is_the_same_target_whatever_the_device_said(name, kernel, parameters):
     target, seen = PROJECT.target(name), BOARD.model_copy(update={"kernel": kernel, "parameters": parameters})
     profile = with_baseline(target.device, seen)
-    written = parse_target(name, pins_file("adb://1", target, profile, seen).encode(), "pins.toml")
+    written = parse_target(name, format_baseline("adb://1", target, profile, seen).encode(), "pins.toml")
     assert written.model_dump() == target.model_copy(update={"device": profile}).model_dump()
+
+
+def test_a_file_of_pins_keeps_hexadecimal_and_cannot_drive_a_terminal():
+    text = '"\n\x1b[2J\x9b2J\u202e\\'
+    seen = BOARD.model_copy(update={"kernel": text, "parameters": {text: text}})
+    written = format_baseline("adb://1", WAVE, with_baseline(WAVE.device, seen), seen)
+    assert written.replace("\n", "").isprintable()
+    assert parse_target("wave", written.encode(), "pins.toml").device.parameters == {text: text}
+    assert f"customer_id = {WAVE.chip.customer_id:#010x}\n" in written
+    assert f"nbg_versions = [{WAVE.nbg_versions[0]:#010x}" in written

@@ -7,7 +7,7 @@ import click
 
 from npuseal import files
 from npuseal.cli import json_option, print_json
-from npuseal.devices.pins import pins_file
+from npuseal.devices.probe import format_baseline
 from npuseal.devices.remote import refuse_stand_in
 from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
@@ -42,7 +42,7 @@ def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
     profile = with_baseline(wanted, seen)
     problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
     problems += [f"{pin}: the target requires it, and the device shows none" for pin in profile.missing_baseline]
-    text = pins_file(transport.url, target, profile, seen)
+    text = format_baseline(transport.url, target, profile, seen)
     if out:
         files.write(out, text.encode())
     if as_json:

@@ -4,14 +4,13 @@ Users give this file as `--contract`, so messages call it the contract.
 """
 
 import datetime as dt
-import json
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from npuseal.schema import Bytes, Model, Sha256, validate
-from npuseal.text import load_toml
+from npuseal.text import format_toml, load_toml
 
 INTO = "//"  # between an archive's path and a member's name; no sound name holds it
 Count = Annotated[int, Field(ge=0, strict=True)]
@@ -77,25 +76,11 @@ def parse_review(data: Bytes, source: str) -> PackageReview:
 
 
 def format_review(review: PackageReview) -> str:
-    """As TOML, for review."""
-
-    def text(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-    def table(title: str, fields: dict[str, object]) -> list[str]:
-        return ["", title, *(f"{key} = {text(value)}" for key, value in fields.items() if value is not None)]
-
-    fields = review.model_dump(mode="json")
-    http = fields["source"].pop("http")
-    lines = [
-        "# These pins say only what the package held. Check them against the vendor's, read the licence,",
-        "# and fill in [source] and [interface].",
-        *(f"{key} = {text(fields[key])}" for key in ("format", "compiler", "licence", "unread")),
-        *table("[package]", fields["package"]),
-        *table("[source]", fields["source"]),
-        *table("[source.http]", {text(name): value for name, value in http.items()}),
-        *table("[interface]", fields["interface"]),
-        *(line for path, checksum in fields["files"].items() for line in table(f"[files.{text(path)}]", checksum)),
-        *(line for lock in fields["code"] for line in table("[[code]]", lock)),
-    ]
-    return "\n".join([*lines, ""])
+    """As TOML, for a person to complete."""
+    fields = review.model_dump(mode="json", exclude_none=True)
+    if not review.code:
+        del fields["code"]  # after `code = []`, no [[code]] table could be added
+    return (
+        "# These pins say only what the package held. Check them against the vendor's, read the licence,\n"
+        "# and fill in [source] and [interface].\n"
+    ) + format_toml(fields)

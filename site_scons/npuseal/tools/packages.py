@@ -1,8 +1,6 @@
 """Conan owns every native tool. A receipt for each one lets later builds find it without starting Conan."""
 
-import contextlib
 import enum
-import fcntl
 import functools
 import json
 import os
@@ -10,7 +8,7 @@ import platform
 import subprocess
 import sys
 import tomllib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,17 +111,9 @@ class Cache(NamedTuple):
         return Path(graph["nodes"]["1"]["package_folder"])
 
 
-@contextlib.contextmanager
-def fetching() -> Iterator[int]:
-    """Yield a lock for Conan to inherit, as Conan carries on if only the build that started it is killed."""
-    home().mkdir(parents=True, exist_ok=True)
-    with (home() / "conan.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            sys.stderr.write("npuseal: waiting for another build to fetch the tools\n")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield lock.fileno()
+def fetching() -> AbstractContextManager[int]:
+    """A lock for Conan to inherit, as Conan carries on if only the build that started it is killed."""
+    return files.locked(home() / "conan.lock", "waiting for another build to fetch the tools")
 
 
 def _stamp(path: Path) -> list[int]:
