@@ -54,6 +54,17 @@ class Project:
         start = Path.cwd()
         return cls(next((f for f in (start, *start.parents) if (f / "SConstruct").is_file()), start))
 
+    @classmethod
+    def create(cls, folder: Path) -> "Project":
+        contents = {name: files.read(DEFAULTS / name) for name in ("SConstruct", f"graphs/erf_mask/{GRAPH_FILE}")}
+        if existing := [name for name in contents if (folder / name).exists()]:
+            raise InputError(f"{folder} already has {' and '.join(existing)}", "Choose another folder.")
+        if not (folder / ".gitignore").exists():
+            contents[".gitignore"] = b"/build/\n/dist/\n*.key\n"
+        for name, content in contents.items():
+            files.write(folder / name, content)
+        return cls(folder.absolute())
+
     @property
     def device_records(self) -> Path:
         """Outside build/, which may be deleted at any time."""

@@ -20,8 +20,8 @@ from engine import engine  # noqa: F401
 from npuseal import runtime
 from npuseal.backend.native import toolchain
 from npuseal.build.compiler import choose_compiler
-from npuseal.cli import doctor
 from npuseal.errors import BlockedError, InputError, RefusedError
+from npuseal.execution import doctor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import Settings
 from npuseal.project import Project

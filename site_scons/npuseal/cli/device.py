@@ -1,19 +1,15 @@
 """`npuseal device`."""
 
-import os
 from pathlib import Path
 
 import click
 
-from npuseal import files
 from npuseal.cli import json_option, print_json
-from npuseal.devices.probe import format_baseline
-from npuseal.devices.remote import refuse_stand_in
-from npuseal.devices.survey import NODE, survey
-from npuseal.devices.transport import transport_for
-from npuseal.errors import InputError
+from npuseal.cli.options import PATH
+from npuseal.devices.probe import probe_device
+from npuseal.devices.survey import NODE
 from npuseal.project import Project
-from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
+from npuseal.targets.profile import Profile, Survey
 from npuseal.text import format_facts, printable
 
 
@@ -25,26 +21,15 @@ def device() -> None:
 @device.command()
 @click.argument("url")
 @click.option("--target", "name", metavar="NAME", help="Write this target's whole file, not only a [device] table.")
-@click.option("--out", type=click.Path(path_type=Path), metavar="FILE", help="A new file for the pins.")
+@click.option("--out", type=PATH, metavar="FILE", help="A new file for the pins.")
 @json_option
 def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
     """Read a device, changing nothing, and write its pins for review.
 
     URL is adb://SERIAL or ssh://[USER@]HOST[:PORT].
     """
-    if out and os.path.lexists(out):
-        raise InputError(f"{out} already exists", "Pins are written to a new file, so that they are reviewed first.")
-    transport, target = transport_for(url), Project.here().target(name) if name else None
-    wanted = target.device if target else Profile(node=NODE)
-    seen = survey(transport, wanted)
-    if target:
-        refuse_stand_in(url, target, seen)
-    profile = with_baseline(wanted, seen)
-    problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
-    problems += [f"{pin}: the target requires it, and the device shows none" for pin in profile.missing_baseline]
-    text = format_baseline(transport.url, target, profile, seen)
-    if out:
-        files.write(out, text.encode())
+    found = probe_device(url, Project.here().target(name) if name else None, out)
+    seen, profile, problems = found.seen, found.profile, found.problems
     if as_json:
         pins = profile.model_dump(mode="json", exclude_defaults=True)
         print_json({"url": url, "origin": seen.origin, "seen": seen.model_dump(), "pins": pins, "problems": problems})
@@ -54,7 +39,7 @@ def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
         place = f"move it to toolchains/targets/{name}.toml" if name else "put it in your target's file"
         lines.append(f"Wrote {out}. Review it, then {place}.")
     else:
-        click.echo(text, nl=False)
+        click.echo(found.toml, nl=False)
     click.echo(printable("\n".join(lines)), err=not out)
 
 

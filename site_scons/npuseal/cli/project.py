@@ -9,25 +9,19 @@ from typing import Any
 
 import click
 
-from npuseal import files
 from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli.options import FOLDER
 from npuseal.errors import InputError
-from npuseal.project import DEFAULTS, GRAPH_FILE, Project
+from npuseal.project import Project
 
 Entry = tuple[dict[str, Any], dict[str, str]]  # for programs, and for people
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
+@click.argument("folder", metavar="DIR", type=FOLDER)
 def init(folder: Path) -> None:
     """Start a project with an SConstruct and graphs/erf_mask."""
-    contents = {name: files.read(DEFAULTS / name) for name in ("SConstruct", f"graphs/erf_mask/{GRAPH_FILE}")}
-    if existing := [name for name in contents if (folder / name).exists()]:
-        raise InputError(f"{folder} already has {' and '.join(existing)}", "Choose another folder.")
-    if not (folder / ".gitignore").exists():
-        contents[".gitignore"] = b"/build/\n/dist/\n*.key\n"
-    for name, content in contents.items():
-        files.write(folder / name, content)
+    Project.create(folder)
     click.echo(f"Started a project in {folder}. Next, in that folder: scons graph=erf_mask")
 
 

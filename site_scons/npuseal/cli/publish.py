@@ -7,18 +7,12 @@ from pathlib import Path
 import click
 
 from npuseal.cli import json_option, print_facts, print_json
-from npuseal.images import open_image
+from npuseal.cli.options import PATH, prefix_option, trust_option
 from npuseal.project import Project
 from npuseal.publish import commands
-from npuseal.publish.audit import Auditor
-from npuseal.publish.install import Publisher, load_trust
-from npuseal.publish.prefix import DEFAULT_PREFIX, InstallPrefix
 from npuseal.text import printable
 
-PATH = click.Path(path_type=Path)
 image_option = click.option("--image", "path", type=PATH, required=True, help="A folder, or an ext4 or squashfs file.")
-trust_option = click.option("--trust", "trust_file", type=PATH, help="The trust file; policy/trust.json by default.")
-prefix_option = click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="The folder in the image.")
 
 
 @click.group()
@@ -31,10 +25,7 @@ def image() -> None:
 @click.option("--target", default="sim", show_default=True, help="The target to record in it.")
 def new(folder: Path, target: str) -> None:
     """Write the virtual device's root file system."""
-    from npuseal.execution.context import ExecutionContext
-
-    Project.here().target(target)
-    commands.new_image(folder, ExecutionContext().simulator_files.root, target)
+    commands.new_image(Project.here(), folder, target)
     facts = {"note": "its libtim-vx.so is the bridge to the simulator, and is of no use on hardware"}
     print_facts(f"Wrote {folder}, for {target}", facts | {"next": f"npuseal publish BUNDLE --image {folder}"})
 
@@ -85,11 +76,8 @@ def publish(
 @json_option
 def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> None:
     """Check everything published in a folder or image again."""
-    project = Project.here()
-    with open_image(path) as tree:
-        install_prefix = InstallPrefix.at(tree, prefix)
-        record, facts = install_prefix.require_record(), tree.facts()
-        problems = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
+    audited = commands.audit(Project.here(), path, trust_file=trust_file, prefix=prefix)
+    record, facts, problems = audited.record, audited.facts, audited.problems
     if as_json:
         found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
         print_json({"verdict": "fail" if problems else "pass", **found})
@@ -110,7 +98,5 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
 @prefix_option
 def rollback(graph: str, path: Path, trust_file: Path | None, prefix: str) -> None:
     """Make a graph's previous version current again."""
-    project = Project.here()
-    with open_image(path) as tree:
-        digest = Publisher(project, load_trust(project, trust_file), tree, prefix).rollback(graph)
-        print_facts(f"Rolled back in {path}", {graph: digest, **tree.facts()})
+    done = commands.rollback(Project.here(), graph, path, trust_file=trust_file, prefix=prefix)
+    print_facts(f"Rolled back in {path}", {graph: done.digest, **done.facts})

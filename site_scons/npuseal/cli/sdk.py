@@ -5,31 +5,22 @@ import datetime as dt
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 from rich import filesize
 from rich import progress as bars
 from rich.console import Console
 
-from npuseal import files
 from npuseal.cli import json_option, print_facts, print_json
-from npuseal.cli.sandbox import sandbox_option
-from npuseal.errors import BlockedError, InputError, RefusedError
-from npuseal.execution.settings import Settings
-from npuseal.project import DEFAULTS, Project
-from npuseal.schema import canonical
-from npuseal.sdk import inspection
-from npuseal.sdk.evidence import Evidence, differences, parse_evidence
+from npuseal.cli.options import FILE, sandbox_option
+from npuseal.errors import BlockedError, InputError
+from npuseal.project import Project
+from npuseal.sdk import commands
+from npuseal.sdk.evidence import Evidence
 from npuseal.sdk.report import format_report
-from npuseal.sdk.review import PackageSource, format_review
+from npuseal.sdk.review import PackageSource
 from npuseal.sdk.walk import Progress
-from npuseal.targets.target import Target
 
-if TYPE_CHECKING:
-    from npuseal.execution.context import ExecutionContext
-
-FILE = click.Path(path_type=Path, dir_okay=False)
 PROGRESS_STEP = 1 << 22
 archive_argument = click.argument("archive", type=FILE)
 target_option = click.option("--target", "name", required=True, metavar="NAME", help="The chip to qualify it for.")
@@ -67,15 +58,12 @@ def inspect(
     """
     target = Project.here().target(name)
     given = PackageSource(location=source, date=date.date() if date else None, http=dict(map(_header, http)))
-    _require_new(draft)
-    if out and out.resolve() in {path.resolve() for path in (archive, contract, draft) if path}:
-        raise InputError(f"{out}: the evidence would replace the package or the contract", "Choose another name.")
-    with _progress(archive, "inspecting") as progress:
-        evidence = inspection.inspect(archive, target, contract, given, progress)
+    evidence = commands.inspect_package(
+        archive, target, review_file=contract, source=given, draft=draft, out=out, watch=_progress
+    )
     if draft:
-        files.write(draft, format_review(inspection.draft_review(evidence, target)).encode())
         click.echo(f"Wrote {draft}. Review it, fill in what is blank, and give it as --contract.", err=True)
-    _conclude(evidence, archive, out, as_json=as_json)
+    _conclude(evidence, archive, as_json=as_json)
 
 
 @sdk.command("compile")
@@ -90,16 +78,11 @@ def compile_(archive: Path, name: str, contract: Path, out: Path, sandbox: str, 
 
     Exit status: 0 qualified, 1 refused, 3 blocked.
     """
-    from npuseal.execution.context import ExecutionContext
-
-    target, context = Project.here().target(name), ExecutionContext(Settings(sandbox=sandbox))
-    context.require_sandbox_for(target)
-    _require_new(out)
-    with _progress(archive, "inspecting") as progress:
-        evidence = inspection.inspect(archive, target, contract, progress=progress)
-    if evidence.verdict != "blocked":
-        evidence = _eighth_gate(archive, evidence, target, context)
-    _conclude(evidence, archive, out, as_json=as_json)
+    project = Project.here()
+    evidence = commands.compile_package(
+        project, archive, project.target(name), review_file=contract, out=out, sandbox=sandbox, watch=_progress
+    )
+    _conclude(evidence, archive, as_json=as_json)
 
 
 @sdk.command()
@@ -112,16 +95,7 @@ def verify(record: Path, archive: Path, contract: Path | None, as_json: bool) ->
 
     Exit status: 0 the evidence is true, whatever its verdict; 1 it is not.
     """
-    recorded = parse_evidence(files.read(record), str(record))
-    if recorded.contract_sha256 and not contract:
-        raise InputError(f"{record} was made under the contract {recorded.contract_sha256}", "Give it as --contract.")
-    with _progress(archive, "verifying") as progress:
-        fresh = inspection.inspect(archive, Project.here().target(recorded.target), contract, recorded.source, progress)
-    if fields := differences(recorded, fresh):
-        raise RefusedError(
-            f"{record}: a new inspection of {archive} differs in: {', '.join(fields)}",
-            "The evidence was changed, or is of another package, contract or target. Inspect the package again.",
-        )
+    recorded, fresh = commands.verify_evidence(Project.here(), record, archive, review_file=contract, watch=_progress)
     facts: dict[str, str] = {"recorded": recorded.verdict, "confirmed": fresh.verdict}
     if as_json:
         print_json({"verdict": "pass", **facts})
@@ -130,26 +104,7 @@ def verify(record: Path, archive: Path, contract: Path | None, as_json: bool) ->
         print_facts(f"{record} agrees with a new inspection of {archive}{note}", facts)
 
 
-def _eighth_gate(archive: Path, evidence: Evidence, target: Target, context: "ExecutionContext") -> Evidence:
-    from npuseal import policy
-    from npuseal.frontends.yaml.load import load_graph
-    from npuseal.policy.elf import parse_elf
-    from npuseal.sdk import route
-
-    with _progress(archive, "unpacking") as progress:
-        route.unpack(archive, evidence, target, progress)
-    shipped = Project(DEFAULTS)  # a project's own fixed_conv is not the fixed one
-    graph = load_graph(shipped, "fixed_conv")
-    program = context.programs(target).compile_program(graph).binary
-    subject = policy.Subject(parse_elf(program, "bin/compile"), target, graph)
-    policy.check(Project.here().policy("compile"), subject).require_pass("bin/compile")
-    limits = context.limits(graph)
-    return route.compile_once(evidence, target, graph, program, limits, context.simulator_files, context.sandbox)
-
-
-def _conclude(evidence: Evidence, archive: Path, out: Path | None, *, as_json: bool) -> None:
-    if out:
-        files.write(out, canonical(evidence))
+def _conclude(evidence: Evidence, archive: Path, *, as_json: bool) -> None:
     if as_json:
         print_json(evidence.model_dump(mode="json"))
     else:
@@ -163,11 +118,6 @@ def _header(text: str) -> tuple[str, str]:
     if not (colon and name.strip()):
         raise InputError(f"--http: expected 'NAME: VALUE', found {text!r}")
     return name.strip().lower(), value.strip()
-
-
-def _require_new(path: Path | None) -> None:
-    if path and path.exists():
-        raise InputError(f"{path} exists, and is not overwritten", "Choose another name.")
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from pathlib import Path
 import click
 
 from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli.options import FILE
 from npuseal.tools import Tool, transfer
 
-file_argument = click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
+file_argument = click.argument("file", type=FILE)
 
 
 @click.group()

@@ -1,10 +1,45 @@
 """Read a device's baseline, and write it as TOML that is ready to be a project's own target file."""
 
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
 import tomlkit
 
-from npuseal.targets.profile import Profile, Survey
+from npuseal import files
+from npuseal.devices.remote import refuse_stand_in
+from npuseal.devices.survey import NODE, survey
+from npuseal.devices.transport import transport_for
+from npuseal.errors import InputError
+from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
 from npuseal.targets.target import Target
 from npuseal.text import format_toml
+
+
+@dataclass(frozen=True)
+class Probe:
+    seen: Survey
+    profile: Profile  # with the device's baseline
+    problems: list[str]  # why a run would still be refused
+    toml: str
+
+
+def probe_device(url: str, target: Target | None = None, out: Path | None = None) -> Probe:
+    """Read a device, changing nothing. The TOML, which goes to `out`, is a whole target file if there is a target."""
+    if out and os.path.lexists(out):
+        raise InputError(f"{out} already exists", "Pins are written to a new file, so that they are reviewed first.")
+    transport = transport_for(url)
+    wanted = target.device if target else Profile(node=NODE)
+    seen = survey(transport, wanted)
+    if target:
+        refuse_stand_in(url, target, seen)
+    profile = with_baseline(wanted, seen)
+    problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
+    problems += [f"{name}: the target requires it, and the device shows none" for name in profile.missing_baseline]
+    toml = format_baseline(transport.url, target, profile, seen)
+    if out:
+        files.write(out, toml.encode())
+    return Probe(seen, profile, problems, toml)
 
 
 def format_baseline(url: str, target: Target | None, profile: Profile, seen: Survey) -> str:

@@ -1,1 +1,3 @@
-"""Install approved bundles into an image, check what an image holds, and go back."""
+"""Approve bundles, install them into an image, check what an image holds, and go back."""
+
+DEFAULT_PREFIX = "/opt/npuseal"

@@ -1,4 +1,4 @@
-"""Publishing from paths, as both `npuseal publish` and `scons publish` do."""
+"""Publish, audit and roll back from paths, as the commands and `scons publish` do."""
 
 import shutil
 import tempfile
@@ -11,8 +11,10 @@ from npuseal.errors import InputError
 from npuseal.images import open_image
 from npuseal.images.folder import Folder
 from npuseal.project import Project
+from npuseal.publish import DEFAULT_PREFIX
+from npuseal.publish.audit import Auditor, Problem
 from npuseal.publish.install import Publisher, load_approved, load_trust
-from npuseal.publish.prefix import DEFAULT_PREFIX, InstallPrefix, Record
+from npuseal.publish.prefix import InstallPrefix, Record
 from npuseal.text import format_facts
 
 
@@ -29,6 +31,19 @@ class Publication:
         }
         title = f"Published into {self.image}, and read back" if self.changed else f"Nothing new for {self.image}"
         return format_facts(title, lines | self.facts)
+
+
+@dataclass(frozen=True)
+class Audit:
+    record: Record
+    facts: dict[str, str]  # of the image
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Rollback:
+    digest: str  # of the version that is current again
+    facts: dict[str, str]  # of the image
 
 
 def publish(
@@ -72,7 +87,30 @@ def publish(
     return publication
 
 
-def new_image(folder: Path, system: Path, target: str) -> None:
+def audit(project: Project, path: Path, *, trust_file: Path | None = None, prefix: str = DEFAULT_PREFIX) -> Audit:
+    """Check everything that is published in an image. What is wrong with it is returned, not raised."""
+    with open_image(path) as image:
+        install_prefix = InstallPrefix.at(image, prefix)
+        record, facts = install_prefix.require_record(), image.facts()
+        problems = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
+    return Audit(record, facts, problems)
+
+
+def rollback(
+    project: Project, graph: str, path: Path, *, trust_file: Path | None = None, prefix: str = DEFAULT_PREFIX
+) -> Rollback:
+    """Make a graph's previous version current again, if it still passes an audit."""
+    with open_image(path) as image:
+        digest = Publisher(project, load_trust(project, trust_file), image, prefix).rollback(graph)
+        return Rollback(digest, image.facts())
+
+
+def new_image(project: Project, folder: Path, target: str) -> None:
+    """Write the virtual device's root file system, recorded as being for `target`."""
+    from npuseal.execution.context import ExecutionContext
+
+    project.target(target)
+    system = ExecutionContext().simulator_files.root
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists", "Choose a new or an empty folder.")
     folder.parent.mkdir(parents=True, exist_ok=True)

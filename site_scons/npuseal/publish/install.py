@@ -10,8 +10,9 @@ from npuseal.bundle.verify import Verified
 from npuseal.errors import InputError, RefusedError
 from npuseal.images.tree import Image, NewFile, NewLink, Tree
 from npuseal.project import Project
+from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, require_none
-from npuseal.publish.prefix import APPROVAL, DEFAULT_PREFIX, InstallPrefix, Record, Versions, shipped_modes
+from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
 
 

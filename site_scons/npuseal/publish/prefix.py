@@ -10,9 +10,9 @@ from npuseal.bundle.archive import mode_of
 from npuseal.bundle.manifest import Manifest
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.images.tree import NewFile, Tree
+from npuseal.publish import DEFAULT_PREFIX
 from npuseal.schema import Model, Name, Sha256, canonical, parse_json
 
-DEFAULT_PREFIX = "/opt/npuseal"
 RECORD = "image.json"  # no graph's name has a dot
 APPROVAL = "approval.json"
 # What an application needs, and what lets a device test itself. The compile binary must never reach a product.

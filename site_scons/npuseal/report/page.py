@@ -8,14 +8,34 @@ from typing import Any
 
 import jinja2
 
-from npuseal import __version__
+from npuseal import __version__, files
+from npuseal.errors import InputError, RefusedError
+from npuseal.project import Project
 from npuseal.report import drawing, figures
 from npuseal.report.caveats import caveats
-from npuseal.report.review import Refused, Review
+from npuseal.report.review import Refused, Review, review
 from npuseal.report.words import count
 from npuseal.text import printable
 
 TEMPLATES = Path(__file__).parent / "templates"
+
+
+def write_report(project: Project, bundle: Path, output: Path) -> Review:
+    """Write a bundle's page. For a bundle that fails `verify`, the page says so, and `RefusedError` is then raised."""
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output}: expected a file for the page, found a folder or device", "Try -o report.html.")
+    if output.exists() and output.stat().st_size and not _is_page(output):
+        raise InputError(f"{output}: the page would replace a file that is no page", "Try -o report.html.")
+    found = review(project, bundle)
+    files.write(output, page(found).encode())
+    if isinstance(found, Refused):
+        raise RefusedError(found.error.message, f"{found.error.hint}\nWrote {output}, which says so.".lstrip())
+    return found
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(14).lower() == b"<!doctype html"
 
 
 def page(found: Review | Refused) -> str:
@@ -41,15 +61,15 @@ def page(found: Review | Refused) -> str:
     return environment.get_template("verified.html.j2").render(common | _contents(found))
 
 
-def _contents(review: Review) -> dict[str, Any]:
-    verified, graph = review.verified, review.bundle.graph
+def _contents(found: Review) -> dict[str, Any]:
+    verified, graph = found.verified, found.bundle.graph
     statuses = Counter(result.status for report in verified.reports.values() for result in report.results)
-    is_proven = "qualify" in review.passed_on_hardware and not statuses["waived"]
+    is_proven = "qualify" in found.passed_on_hardware and not statuses["waived"]
     return {
-        "review": review,
-        "tone": "bad" if review.gave_wrong_values else "warn" if review.obstacle else "good" if is_proven else "plain",
+        "review": found,
+        "tone": "bad" if found.gave_wrong_values else "warn" if found.obstacle else "good" if is_proven else "plain",
         "target": verified.target,
-        "caveats": caveats(review),
+        "caveats": caveats(found),
         "graph": graph,
         "drawing": drawing.draw(graph),
         "box_height": drawing.HEIGHT,
@@ -61,9 +81,9 @@ def _contents(review: Review) -> dict[str, Any]:
         "policies": verified.reports,
         "statuses": statuses,
         "rules": figures.rule_rows(verified),
-        "errors": figures.errors(review.bundle),
-        "timings": list(figures.timings(review.evidence)),
-        "runs": review.evidence[::-1],
+        "errors": figures.errors(found.bundle),
+        "timings": list(figures.timings(found.evidence)),
+        "runs": found.evidence[::-1],
     }
 
 

@@ -123,8 +123,8 @@ def _run_stage(project: Project, options: Options, layout: Layout, stage: Stage)
 
 
 def _publish(project: Project, options: Options, bundles: list[Path], image: Path) -> str:
+    from npuseal.publish import DEFAULT_PREFIX
     from npuseal.publish.commands import publish
-    from npuseal.publish.prefix import DEFAULT_PREFIX
 
     return publish(
         project, bundles, image, trust_file=options.trust, prefix=options.prefix or DEFAULT_PREFIX

@@ -1,0 +1,127 @@
+"""One run of a sealed runner, or a replay of one, from the files that a user names to the files that it writes."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from npuseal import files
+from npuseal.devices.device import place_of
+from npuseal.errors import InputError
+from npuseal.execution import frames as frame_files
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.modes import FRAMES, Modes, Result, Runnable
+from npuseal.execution.record import run_and_record
+from npuseal.execution.settings import VIRTUAL, Settings
+from npuseal.execution.vendor import LoggingDevice
+from npuseal.project import Project
+from npuseal.trust.evidence import Evidence, Mode, evidence_folder
+
+STANDARD_STREAM = "-"
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """What to run, and where. Options that do not go together raise `InputError`."""
+
+    mode: Mode
+    settings: Settings
+    frames: int | None = None
+    source: str | None = None  # a file of inputs, or STANDARD_STREAM
+    output: str | None = None  # a file for the outputs; with STANDARD_STREAM, the caller prints them
+    pack: Path | None = None
+    replay: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode != "stream" and (self.source or self.output or self.pack or self.replay):
+            raise InputError("--input, --output, --pack and --replay are for stream")
+        if self.frames and (self.source or self.mode == "qualify"):
+            raise InputError("--frames does not go with qualify or --input")
+        if self.replay and (self.is_live or self.pack):
+            raise InputError("--replay does not go with --device or --pack")
+
+    @property
+    def is_live(self) -> bool:
+        return self.settings.device != VIRTUAL
+
+    def check_destinations(self, bundle: Path | None = None) -> None:
+        """Before anything runs, since a run on a device is not to be repeated lightly."""
+        if self.pack and self.pack.exists():
+            raise InputError(f"{self.pack} exists, and a pack is never overwritten")
+        taken = {path.resolve() for path in _paths(bundle, self.source, self.replay)}
+        for path in _paths(self.output, self.pack):
+            if path.resolve() in taken:
+                raise InputError(f"{path} would be written over a file that this run needs", "Choose another name.")
+            if (path.exists() and not path.is_file()) or any(parent.is_file() for parent in path.parents):
+                raise InputError(f"{path}: expected a place for a file, found a folder, device or file in the way")
+            taken.add(path.resolve())
+
+
+@dataclass(frozen=True)
+class Ran:
+    graph: str
+    outputs: bytes
+    is_compared: bool
+    evidence: Evidence
+    evidence_file: Path
+
+
+@dataclass(frozen=True)
+class Replayed:
+    outputs: bytes
+    recorded: frame_files.PackManifest
+
+
+def run_bundle(project: Project, path: Path, request: RunRequest) -> Ran | Replayed:
+    """Verify a bundle and run it. The evidence is kept beside it."""
+    request.check_destinations(path)
+    bundle = project.verified(path).bundle
+    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, bundle.members)
+    return run(project, runnable, request, evidence_folder(path))
+
+
+def run(
+    project: Project, runnable: Runnable, request: RunRequest, folder: Path, root: Path | None = None
+) -> Ran | Replayed:
+    """`folder` takes the evidence. `root` is a root file system for the virtual device, in place of its own."""
+    graph, count = runnable.graph, request.frames or FRAMES.get(request.mode, 0)
+    inputs = _inputs(runnable, request.source, count) if request.mode == "stream" else b""
+    frame_files.encode_outputs(graph, b"", request.output or "")  # refuse a name that does not fit before anything runs
+    done: Ran | Replayed
+    if request.replay:
+        pack = files.read(request.replay)
+        done = Replayed(*frame_files.replay(pack, str(request.replay), runnable.digest, graph, inputs))
+    else:
+        modes = _modes(project, runnable, request.settings, root)
+        work: dict[Mode, Callable[[], Result]] = {
+            "qualify": modes.qualify,
+            "stream": partial(modes.stream, inputs),
+            "soak": partial(modes.soak, count),
+            "bench": partial(modes.bench, count),
+        }
+        result, evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
+        done = Ran(graph.name, result.outcome.stdout, result.comparison is not None, evidence, path)
+        if request.pack:
+            ran_on = place_of(modes.logging_device.device)
+            files.write(request.pack, frame_files.write_pack(runnable.digest, ran_on, inputs, done.outputs), 0o444)
+    if request.output and request.output != STANDARD_STREAM:
+        files.write(Path(request.output), frame_files.encode_outputs(graph, done.outputs, request.output))
+    return done
+
+
+def _paths(*names: str | Path | None) -> list[Path]:
+    return [Path(name) for name in names if name and name != STANDARD_STREAM]
+
+
+def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
+    if source is None:
+        return runnable.random_frames(count)
+    data = sys.stdin.buffer.read() if source == STANDARD_STREAM else files.read(Path(source))
+    return frame_files.decode_inputs(runnable.graph, data, source)
+
+
+def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:
+    target, context = project.target(runnable.manifest.target), ExecutionContext(settings, project.device_records)
+    context.require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
+    return Modes(runnable, context, LoggingDevice(context.device(target, root), project.root / "dist" / "logs"))
