@@ -1,6 +1,7 @@
 """Where things are: a project's own graphs, targets and policies, over those that npuseal ships."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from npuseal.bundle.verify import Verified
     from npuseal.policy import Policy
     from npuseal.targets.target import Target
+
+logger = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the defaults inside the package; in a checkout they are its top-level folders.
@@ -104,6 +107,7 @@ class Project:
         from npuseal.bundle.seal import open_bundle
         from npuseal.bundle.verify import verify
 
+        logger.info("verifying %s", path)
         bundle = open_bundle(files.read(path), str(path))
         return verify(bundle, self.target(bundle.manifest.target), self.policy)
 

@@ -1,13 +1,36 @@
-"""Most commands last under a second, and much of that is Python starting and stopping."""
+"""Set up a process that is npuseal's own. This module is light, as even a build with nothing to do imports it."""
 
 import atexit
 import gc
+import logging
 import os
+
+from npuseal.text import printable
 
 
 def tune_startup() -> None:
-    """Only for a process that is npuseal's own, and before its heavy imports."""
+    """Call it before the heavy imports. Most commands last under a second, much of it Python starting and stopping."""
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
     gc.set_threshold(100_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # nor is there any point in collecting at the end
+
+
+class _PrintableFormatter(logging.Formatter):
+    """Names in a log line may come from a bundle, a package or a device."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def configure_logging(verbosity: int) -> None:
+    """Log to standard error: nothing at 0, each step at 1, and every command line too from 2. The last call counts."""
+    logger = logging.getLogger("npuseal")
+    logger.handlers.clear()
+    logger.setLevel((logging.NOTSET, logging.INFO, logging.DEBUG)[min(verbosity, 2)])
+    # ONNX Runtime gives the root logger a handler, which would print each line again.
+    logger.propagate = not verbosity
+    if verbosity:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_PrintableFormatter("%(name)s: %(message)s"))
+        logger.addHandler(handler)

@@ -8,7 +8,7 @@ import click
 
 from npuseal import __version__
 from npuseal.errors import NpusealError, to_npuseal_error, unknown
-from npuseal.startup import tune_startup
+from npuseal.startup import configure_logging, tune_startup
 from npuseal.text import format_facts, printable
 
 # Subcommand: the module that holds a function of that name.
@@ -38,6 +38,8 @@ COMMANDS = {
     "rollback": "publish",
 }
 
+VERBOSITY = "npuseal.verbosity"  # its key in click's `Context.meta`
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
@@ -49,6 +51,30 @@ def print_facts(title: str, facts: dict[str, str]) -> None:
     click.echo(format_facts(title, facts))
 
 
+def _add_verbosity(ctx: click.Context, _option: click.Parameter, count: int) -> None:
+    """Each -v counts, before a command's name or after it."""
+    ctx.meta[VERBOSITY] = ctx.meta.get(VERBOSITY, 0) + count
+    configure_logging(ctx.meta[VERBOSITY])
+
+
+VERBOSE = click.Option(
+    ["-v", "--verbose"],
+    count=True,
+    expose_value=False,
+    callback=_add_verbosity,
+    help="Log each step to standard error; -vv adds command lines.",
+)
+
+
+def _accept_verbose(command: click.Command) -> None:
+    # `build` reads its own: click would also take the v out of an option for scons, such as -Cvendor.
+    if VERBOSE not in command.params and command.name != "build":
+        command.params.append(VERBOSE)
+    if isinstance(command, click.Group):
+        for subcommand in command.commands.values():
+            _accept_verbose(subcommand)
+
+
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:  # noqa: ARG002
         return list(COMMANDS)
@@ -57,6 +83,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             ctx.fail(str(unknown("command", cmd_name, COMMANDS)))
         command: click.Command = getattr(importlib.import_module(f".{COMMANDS[cmd_name]}", __name__), cmd_name)
+        _accept_verbose(command)
         return command
 
     def invoke(self, ctx: click.Context) -> None:
@@ -73,7 +100,7 @@ class Commands(click.Group):
             sys.exit(error.exit_status)
 
 
-@click.group("npuseal", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("npuseal", cls=Commands, params=[VERBOSE], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def commands() -> None:
     """Cross-compile, check and seal graphs for VeriSilicon NPUs.

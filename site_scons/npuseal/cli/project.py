@@ -1,6 +1,7 @@
 """Start a project, see what it has, and build in it."""
 
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli import VERBOSITY, json_option, print_facts, print_json
 from npuseal.cli.options import FOLDER
 from npuseal.errors import InputError
 from npuseal.project import Project
@@ -27,12 +28,21 @@ def init(folder: Path) -> None:
 
 @click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def build(arguments: tuple[str, ...]) -> None:
+@click.pass_context
+def build(ctx: click.Context, arguments: tuple[str, ...]) -> None:
     """Run scons in this project, with the same arguments."""
     root = Project.here().root
     if not (root / "SConstruct").is_file():
         raise InputError(f"there is no SConstruct in {root} or above it", "Start a project with `npuseal init DIR`.")
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "SCons", "-Q", "-D", *arguments])  # noqa: S606
+    verbosity, passed = ctx.meta[VERBOSITY], []
+    for word in arguments:
+        if re.fullmatch(r"-v+|--verbose", word):  # to scons, -v means --version
+            verbosity += word.count("v")
+        else:
+            passed.append(word)
+    if verbosity:
+        passed.insert(0, f"verbose={min(verbosity, 2)}")
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "SCons", "-Q", "-D", *passed])  # noqa: S606
 
 
 @click.command()

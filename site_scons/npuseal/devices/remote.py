@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +21,8 @@ from npuseal.sandbox import Channel, Outcome
 from npuseal.schema import canonical, sha256
 from npuseal.targets.profile import Problem, Survey, changes, preflight
 from npuseal.targets.target import Origin, Target
+
+logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 MAX_RECORDED_BYTES = 16 << 10  # of the end of stderr
@@ -96,11 +100,13 @@ class RemoteDevice:
         with self._recording(record), self._turn(record):
             before = self._before(workspace, record)
             record["stage"] = "stage"
+            logger.info("staging %d files on %s", len(task.files), self.url)
             workspace.make()
             record["left"] = workspace.roots
             try:
                 workspace.stage()
                 record |= {"stage": "run", "attempts": 1}
+                logger.info("running %s on %s", shlex.join(task.command), self.url)
                 yield workspace, record
             except LostError:
                 raise  # to connect again would be a recovery

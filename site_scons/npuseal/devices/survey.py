@@ -1,5 +1,6 @@
 """Look at a live device, changing nothing."""
 
+import logging
 import re
 import shlex
 from collections import defaultdict
@@ -11,6 +12,8 @@ from npuseal.errors import BlockedError
 from npuseal.schema import validate
 from npuseal.targets.profile import VERSION_MARKER, DeviceNode, Profile, Survey
 
+logger = logging.getLogger(__name__)
+
 SCRIPT = Path(__file__).with_suffix(".sh")
 NODE = "/dev/galcore"
 LIBRARY_FOLDERS = ("/usr/lib", "/usr/lib64", "/usr/lib/aarch64-linux-gnu", "/lib", "/lib64", "/vendor/lib64")
@@ -19,6 +22,7 @@ VERSION = re.compile(r"\d+\.\d+\.\d+[\d.]*")
 
 def survey(transport: Transport, profile: Profile, paths: Iterable[str] = ()) -> Survey:
     """`paths` are looked for, besides those that the profile names."""
+    logger.info("reading the state of %s", transport.url)
     own_folders = filter(None, profile.environment.get("LD_LIBRARY_PATH", "").split(":"))
     settings = {
         "node": profile.node or NODE,

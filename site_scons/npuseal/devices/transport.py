@@ -1,6 +1,7 @@
 """A shell on a live device. ADB and SSH each give one byte stream to a command, and the rest is built on that."""
 
 import contextlib
+import logging
 import os
 import re
 import select
@@ -15,6 +16,8 @@ from contextlib import AbstractContextManager
 
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.schema import Bytes
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 60  # of silence, from anything but the program
 MAX_REPLY_BYTES = 2 << 30
@@ -46,6 +49,7 @@ class Transport(ABC):
     @contextlib.contextmanager
     def stream(self, script: str) -> Iterator[socket.socket]:
         """The script's input and output, less whatever the login printed first."""
+        logger.debug("on %s: %s", self.url, script)
         marker = f"npuseal-{os.urandom(8).hex()}\n"
         with self._open(shlex.join(["exec", "sh", "-c", f"exec 2>/dev/null; echo {marker}{script}"])) as link:
             greeting = b""

@@ -1,6 +1,8 @@
 """The virtual device: QEMU runs the AArch64 program, and the bridge takes its calls to the real simulator."""
 
 import contextlib
+import logging
+import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +11,8 @@ from npuseal.devices.device import Task
 from npuseal.devices.simulator import COMPILER, LOADER, SimulatorFiles
 from npuseal.sandbox import Channel, Job, Outcome, Sandbox
 from npuseal.targets.target import Origin, Target
+
+logger = logging.getLogger(__name__)
 
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
 LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
@@ -58,6 +62,7 @@ class VirtualDevice:
 
     @contextlib.contextmanager
     def _job(self, task: Task) -> Iterator[Job]:
+        logger.info("running %s on %s", shlex.join(task.command), self.description)
         with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
             stage = Path(private, "stage")
             for name, content in task.files.items():

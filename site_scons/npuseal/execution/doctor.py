@@ -1,5 +1,6 @@
 """Check this machine, naming each cause and its fix."""
 
+import logging
 import os
 import platform
 import shutil
@@ -14,6 +15,8 @@ from npuseal.execution.settings import Settings
 from npuseal.project import Project, home
 from npuseal.sandbox import Bubblewrap, Job, Limits
 from npuseal.tools import BUILD_TOOLS, Tool, conan, require
+
+logger = logging.getLogger(__name__)
 
 NEEDED_GIB = 3
 
@@ -37,6 +40,7 @@ def diagnose(project: Project, sandbox: str) -> list[Diagnosis]:
     }
     results = []
     for name, check in checks.items():
+        logger.info("checking: %s", name)
         try:
             results.append(Diagnosis(name, ok=True, found=check()))
         except NpusealError as error:

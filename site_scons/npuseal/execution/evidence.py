@@ -1,5 +1,6 @@
 """A folder of evidence: one file for each run, never replaced."""
 
+import logging
 import os
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +14,8 @@ from npuseal.trust.evidence import Evidence, evidence_folder
 if TYPE_CHECKING:
     from npuseal.bundle.seal import Bundle
 
+logger = logging.getLogger(__name__)
+
 
 def read_evidence(folder: Path) -> list[Evidence]:
     """Oldest first. A file that cannot be read is an error: it could be the one that records a failure."""
@@ -22,6 +25,7 @@ def read_evidence(folder: Path) -> list[Evidence]:
 
 def write_evidence(folder: Path, evidence: Evidence) -> Path:
     path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
+    logger.info("writing the evidence to %s", path)
     files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
     return path
 

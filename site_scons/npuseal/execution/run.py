@@ -1,5 +1,6 @@
 """One run of a sealed runner, or a replay of one, from the files that a user names to the files that it writes."""
 
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.execution.vendor import LoggingDevice
 from npuseal.project import Project
 from npuseal.trust.evidence import Evidence, Mode, evidence_folder
+
+logger = logging.getLogger(__name__)
 
 STANDARD_STREAM = "-"
 
@@ -90,6 +93,7 @@ def run(
     frame_files.encode_outputs(graph, b"", request.output or "")  # refuse a name that does not fit before anything runs
     done: Ran | Replayed
     if request.replay:
+        logger.info("replaying %s", request.replay)
         pack = files.read(request.replay)
         done = Replayed(*frame_files.replay(pack, str(request.replay), runnable.digest, graph, inputs))
     else:
@@ -100,12 +104,14 @@ def run(
             "soak": partial(modes.soak, count),
             "bench": partial(modes.bench, count),
         }
+        logger.info("running %s: %s on %s", graph.name, request.mode, request.settings.device)
         result, evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
         done = Ran(graph.name, result.outcome.stdout, result.comparison is not None, evidence, path)
         if request.pack:
             ran_on = place_of(modes.logging_device.device)
             files.write(request.pack, frame_files.write_pack(runnable.digest, ran_on, inputs, done.outputs), 0o444)
     if request.output and request.output != STANDARD_STREAM:
+        logger.info("writing the outputs to %s", request.output)
         files.write(Path(request.output), frame_files.encode_outputs(graph, done.outputs, request.output))
     return done
 

@@ -1,6 +1,7 @@
 """Run the two programs, and believe nothing about the result that was not seen: status 0 alone proves nothing."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from npuseal.graph.oracle import Comparison, compare
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
+
+logger = logging.getLogger(__name__)
 
 ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
@@ -126,6 +129,7 @@ def run_runner(logging_device: LoggingDevice, task: Task, size: int) -> Outcome:
 def require_agreement(
     device: Device, graph: Graph, expected: Bytes, found: Bytes, names: Sequence[str] = ()
 ) -> Comparison:
+    logger.info("comparing the results of %s with those expected", graph.name)
     comparison = compare(graph, expected, found)
     if first := comparison.first:
         reference = "its vectors" if graph.is_contract else "the oracle"

@@ -1,5 +1,6 @@
 """Approve a bundle."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from npuseal.trust import Approval, approval_path, keys
 from npuseal.trust.approval import sign, unchecked_claim
 from npuseal.trust.envelope import parse_envelope
 from npuseal.trust.evidence import Evidence, evidence_folder, require_evidence
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,9 @@ def approve(project: Project, bundle: Path, key: Path, ask_passphrase: AskPassph
     Without `release`, the number is that of the approval already there, or else 1.
     """
     verified = project.verified(bundle)
+    logger.info("reading the evidence in %s", evidence_folder(bundle))
     grounds = approval_grounds(project, verified, read_evidence(evidence_folder(bundle)))
+    logger.info("signing %s with %s", verified.bundle.digest, key)
     signer = keys.parse_private(files.read(key, MAX_TEXT_BYTES), str(key), lambda: ask_passphrase(key))
     path, superseded = approval_path(bundle), None
     with files.locked(path.parent):
@@ -56,6 +61,7 @@ def approve(project: Project, bundle: Path, key: Path, ask_passphrase: AskPassph
             superseded = Superseded(claim, path.with_suffix(f".{sha256(earlier)[:16]}.json"))
             files.write(superseded.path, earlier)
         if changed := before != signed:
+            logger.info("writing %s", path)
             files.write(path, envelope)
     return Signed(approval, path, grounds, sorted(signed.signatures), changed, superseded)
 

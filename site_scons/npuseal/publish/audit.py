@@ -1,5 +1,6 @@
 """Check published files again: an approval names a manifest, and that names every file."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +19,8 @@ from npuseal.publish.linking import link_problems
 from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, shipped_modes
 from npuseal.schema import Model, parse_json, sha256
 from npuseal.trust import Approval, Trust, check_approval
+
+logger = logging.getLogger(__name__)
 
 
 class Problem(Model):
@@ -47,6 +50,7 @@ class Published:
         return {rules: name for rules, name in binaries_of(self.manifest.graph).items() if name in self.files}
 
     def require_static_checks(self, project: Project) -> None:
+        logger.info("checking the NBG and the binaries in %s", self.folder)
         target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
         check_nbg(nbg, "graph.nb", graph, target)
         for rules, name in self.binaries.items():
@@ -60,6 +64,7 @@ def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
 
 
 def read_published(prefix: InstallPrefix, graph: str, digest: str) -> tuple[Published | None, list[Problem]]:
+    logger.info("checking the files of %s %s", graph, digest)
     folder, tree = prefix.path(graph, digest), prefix.tree
     entry = tree.find(folder)
     found = {path.removeprefix(f"{folder}/"): each for path, each in tree.walk(folder)} if _is(entry, "folder") else {}
@@ -127,6 +132,7 @@ class Auditor:
             problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
         if is_current and not problems:
             for name in published.binaries.values():
+                logger.info("checking that %s of %s would load", name, graph)
                 missing = link_problems(self.prefix.tree, f"{folder}/{name}", [f"{folder}/lib"])
                 problems += [Problem(kind="unloadable", path=f"{graph}/{name}", detail=each) for each in missing]
         return problems

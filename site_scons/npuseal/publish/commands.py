@@ -1,5 +1,6 @@
 """Publish, audit and roll back from paths, as the commands and `scons publish` do."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from npuseal.publish.audit import Auditor, Problem
 from npuseal.publish.install import Publisher, load_approved, load_trust
 from npuseal.publish.prefix import InstallPrefix, Record
 from npuseal.text import format_facts
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ def publish(
 
     def publish_into(file: Path) -> Publication:
         with open_image(file, verity=verity) as image:
+            logger.info("publishing into %s", path)
             publisher = Publisher(project, trust, image, prefix)
             changed = publisher.publish(approved, target, allow_older=allow_older)
             current = {a.approval.graph: publisher.prefix.path(a.approval.graph, a.approval.bundle) for a in approved}
@@ -80,6 +84,7 @@ def publish(
     if not base.is_dir() or path.exists():
         raise InputError(f"--base needs {base} to be a folder, and {path} not to exist yet")
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        logger.info("packing %s into a new squashfs", base)
         create_squashfs(base, draft := Path(scratch, path.name))
         publication = publish_into(draft)
         path.hardlink_to(draft)  # unlike a rename, this fails if another has made it meanwhile
@@ -90,6 +95,7 @@ def publish(
 def audit(project: Project, path: Path, *, trust_file: Path | None = None, prefix: str = DEFAULT_PREFIX) -> Audit:
     """Check everything that is published in an image. What is wrong with it is returned, not raised."""
     with open_image(path) as image:
+        logger.info("auditing %s in %s", prefix, path)
         install_prefix = InstallPrefix.at(image, prefix)
         record, facts = install_prefix.require_record(), image.facts()
         problems = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)

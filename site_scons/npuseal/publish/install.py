@@ -1,5 +1,6 @@
 """Publish and roll back. Each is one commit to the image, audited on the copy before it takes effect."""
 
+import logging
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, require_none
 from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ def load_trust(project: Project, path: Path | None) -> Trust:
         raise RefusedError(
             f"no key is trusted, as there is no {project.show(path)}", "Run `npuseal trust add NAME.pub`."
         )
+    logger.info("reading the trusted keys in %s", project.show(path))
     return parse_trust(files.read(path), project.show(path))
 
 
@@ -40,6 +44,7 @@ def load_approved(project: Project, path: Path, trust: Trust) -> Approved:
         raise RefusedError(
             f"{path} is not approved: there is no {beside}", f"Run `npuseal approve {path} --key NAME.key`."
         )
+    logger.info("checking the approval %s", beside)
     envelope = files.read(beside)
     return Approved(verified, envelope, require_approved(verified, envelope, str(beside), trust))
 
@@ -87,6 +92,7 @@ class Publisher:
         if len(history := self.prefix.versions(graph).history) < 2:
             raise RefusedError(f"{graph} has no earlier version in this image")
         versions = Versions(published=record.graphs[graph].published, history=history[:-1])
+        logger.info("rolling %s back to %s", graph, versions.current)
         link = {self.prefix.path(graph, "current"): NewLink(versions.current)}
         self._commit(
             Record(target=record.target, graphs=record.graphs | {graph: versions}), link, {graph: versions.current}
@@ -151,6 +157,11 @@ class Publisher:
             if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
                 raise RefusedError(f"{prefix.path(graph)} in the image is not a folder", "Run `npuseal audit`.")
         if changes:
+            logger.info(
+                "writing %d files and links under %s, and reading them back",
+                len(changes),
+                prefix.folder,
+            )
             self.image.commit(prefix.folder, {**changes, **prefix.record_change(record)}, accept)
         elif self.image.lacks_verity:
             self.image.commit(prefix.folder, {}, accept)

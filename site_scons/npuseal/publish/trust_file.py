@@ -1,6 +1,7 @@
 """Change the trust file: trust a key, or revoke a bundle."""
 
 import contextlib
+import logging
 import os
 import re
 import stat
@@ -16,6 +17,8 @@ from npuseal.text import MAX_TEXT_BYTES, printable
 from npuseal.trust import TRUST_FILE, Trust, approval_path, keys, parse_trust
 from npuseal.trust.approval import unchecked_claim
 from npuseal.trust.document import Key, Revocation
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -99,5 +102,6 @@ def _update(path: Path, change: Callable[[Trust], Trust]) -> tuple[Trust, Trust]
         exists = real.exists()
         old = parse_trust(files.read(path, MAX_TEXT_BYTES), str(path)) if exists else Trust()
         if (new := change(old)) != old:
+            logger.info("writing %s", path)
             files.write(real, new.encode(), stat.S_IMODE(real.stat().st_mode) if exists else 0o644)
     return old, new

@@ -1,7 +1,9 @@
 """The default sandbox. It needs user namespaces, and no privileges."""
 
 import contextlib
+import logging
 import os
+import shlex
 import subprocess
 import tempfile
 import threading
@@ -14,6 +16,8 @@ from typing import Any
 from npuseal.sandbox.job import INIT_PATH, Channel, Job, Sandbox
 from npuseal.sandbox.limits import Outcome
 from npuseal.tools import Tool, require
+
+logger = logging.getLogger(__name__)
 
 
 class Bubblewrap(Sandbox):
@@ -39,7 +43,7 @@ class Bubblewrap(Sandbox):
             ("--symlink", str(path.readlink()), place) if path.is_symlink() else ("--ro-bind", str(path), place)
             for place, path in {**job.mounts, INIT_PATH: self.warden}.items()
         ]
-        return [
+        command = [
             str(require(Tool.QEMU_BUBBLEWRAP) / "bin" / "bwrap"),
             *("--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
             *("--hostname", "npuseal"),
@@ -51,6 +55,8 @@ class Bubblewrap(Sandbox):
             *("--remount-ro", "/"),
             *(INIT_PATH, "bare", *job.init_arguments()),
         ]
+        logger.debug("%s", shlex.join(command))
+        return command
 
     @contextlib.contextmanager
     def start(self, job: Job) -> Iterator[Channel]:

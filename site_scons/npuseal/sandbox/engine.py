@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -15,6 +17,8 @@ from typing import IO, Any
 from npuseal.errors import BlockedError, InputError
 from npuseal.sandbox.image import make_image
 from npuseal.sandbox.limits import Outcome
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_URL = "unix:///var/run/docker.sock"
 ADVICE = (
@@ -76,6 +80,7 @@ class Engine:
     @contextlib.contextmanager
     def start(self, container: Container, stdin: Stream, stdout: Stream, stderr: Stream) -> Iterator[Running]:
         """When the block has ended, the container is gone."""
+        logger.debug("in a container: %s", shlex.join(container.command))
         order = json.dumps(self._order(container)).encode() + b"\n"
         ours, theirs = socket.socketpair()
         with theirs:

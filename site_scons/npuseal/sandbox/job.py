@@ -1,5 +1,6 @@
 """What every kind of sandbox is asked to do. Each starts sandbox_init.cc, which starts the program."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +10,8 @@ from typing import NamedTuple
 
 from npuseal.errors import BlockedError
 from npuseal.sandbox.limits import Limits, Outcome
+
+logger = logging.getLogger(__name__)
 
 INIT_PATH = "/sandbox_init"  # inside the sandbox
 INIT_FAILED = 125
@@ -55,6 +58,7 @@ class Sandbox(ABC):
 
     def run(self, job: Job, stdin: bytes = b"") -> Outcome:
         outcome = self._run(job, stdin)
+        logger.info("the job under %s ended: %s", self.name, outcome.ending)
         if outcome.status in {1, INIT_FAILED} and outcome.stderr.startswith((b"bwrap:", b"sandbox_init:")):
             reason = outcome.stderr.decode(errors="replace").strip()
             raise BlockedError(f"there is no isolation here, and vendor code never runs without: {reason}", self.advice)

@@ -1,5 +1,6 @@
 """Inspect, compile and verify from paths, as `npuseal sdk` does."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -18,6 +19,8 @@ from npuseal.targets.target import Target
 
 if TYPE_CHECKING:
     from npuseal.execution.context import ExecutionContext
+
+logger = logging.getLogger(__name__)
 
 # Shows one reading of a package, given the package and a word for what is being done.
 Watch = Callable[[Path, str], AbstractContextManager[Progress]]
@@ -72,6 +75,7 @@ def verify_evidence(
         raise InputError(f"{record} was made under the contract {recorded.contract_sha256}", "Give it as --contract.")
     with watch(archive, "verifying") as progress:
         fresh = inspection.inspect(archive, project.target(recorded.target), review_file, recorded.source, progress)
+    logger.info("comparing the inspection with %s", record)
     if fields := differences(recorded, fresh):
         raise RefusedError(
             f"{record}: a new inspection of {archive} differs in: {', '.join(fields)}",

@@ -1,5 +1,6 @@
 """Read a package once, from its first byte, and judge it. Nothing of it is run, and nothing earlier is trusted."""
 
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from npuseal.sdk.stream import Stream, UnsoundError
 from npuseal.sdk.walk import MAX_RECORDS, Progress, walk
 from npuseal.targets.target import Target
 from npuseal.text import MAX_TEXT_BYTES
+
+logger = logging.getLogger(__name__)
 
 MAX_PROFILE_BYTES = 4096
 HEADER_NAMES = tuple(f"/{name}" for names in HEADERS.values() for name in names)
@@ -83,6 +86,7 @@ def inspect(
     review = None if text is None else parse_review(text, str(review_file))
     given = {key: value for key, value in source or () if value}
     source = (review.source if review else PackageSource()).model_copy(update=given)
+    logger.info("reading %s", archive)
     survey = _Survey(review)
     package, walked = walk(archive, survey.visit, progress)
     linker = Linker(survey.components)
@@ -100,6 +104,7 @@ def inspect(
     if review:
         _require_checksums(review, inventory, str(review_file))
     case = Case(inventory, linker.graph_path(review.compiler if review else ""), target, source, review)
+    logger.info("judging %d ELF files for %s by the static gates", len(inventory.components), target.name)
     gates = judge(case)
     return Evidence(
         verdict=verdict_of(gates),

@@ -1,5 +1,6 @@
 """The `no-kernel-sdk` route: the eighth gate, and the compiler of a package that has passed it."""
 
+import logging
 from pathlib import Path
 
 from npuseal import files
@@ -22,6 +23,8 @@ from npuseal.sdk.review import Checksum
 from npuseal.sdk.stream import Stream
 from npuseal.sdk.walk import Progress, walk
 from npuseal.targets.target import Target
+
+logger = logging.getLogger(__name__)
 
 MAX_OUTPUT_BYTES = 1 << 16
 AGAIN = "Run `npuseal sdk compile` on the package, for this target and on this machine."
@@ -51,6 +54,7 @@ def unpack(archive: Path, evidence: Evidence, target: Target, progress: Progress
                 for name in names:
                     files.write(folder / name, data)
 
+    logger.info("unpacking %d files into %s", len(members), folder)
     if walk(archive, visit, progress)[0] != evidence.inventory.package:
         raise RefusedError(f"{archive} changed after it was inspected", AGAIN)
     for path in (folder, folder / "lib"):
@@ -68,6 +72,7 @@ def compile_once(
 ) -> Evidence:
     """The eighth gate, for a package that has been unpacked. A failure is recorded, and never tried again."""
     compiler = _compiler(evidence, target, simulator_files, sandbox)
+    logger.info("compiling %s with the package, once", graph.name)
     outcome = compiler.execute(Task({"bin/compile": program}, ["bin/compile", "--a1"], limits, fetch=True))
     gates = (*evidence.gates[:-1], judge_compile(outcome, graph, target))
     attempt = Attempt(

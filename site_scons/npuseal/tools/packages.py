@@ -3,8 +3,10 @@
 import enum
 import functools
 import json
+import logging
 import os
 import platform
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -15,6 +17,8 @@ from typing import Any, NamedTuple
 from npuseal import files
 from npuseal.errors import BlockedError, NpusealError, RefusedError
 from npuseal.project import DEFAULTS, fingerprint, home
+
+logger = logging.getLogger(__name__)
 
 PROFILE = DEFAULTS / "toolchains" / "profiles" / "linux-x86_64"
 # What runs during a build. Conan does not notice a changed file, so each build looks at these itself;
@@ -61,6 +65,7 @@ def require(tool: Tool) -> Path:
         with fetching() as lock:
             receipt = read_receipt(tool) or _fetch(tool, lock)
     folder = home() / str(receipt["folder"])
+    logger.debug("%s is in %s", tool, folder)
     for name, (stamp, digest) in receipt["watched"].items():
         path = folder / name
         if not path.is_file() or (_stamp(path) != stamp and fingerprint([path]) != digest):
@@ -76,6 +81,7 @@ def conan(
 ) -> subprocess.CompletedProcess[str]:
     """Run Conan in `folder`, or in npuseal's own home. It changes the working folder, so it gets its own process."""
     (folder := folder or home() / "conan").mkdir(parents=True, exist_ok=True)
+    logger.debug("conan %s", shlex.join(map(str, arguments)))
     return subprocess.run(
         [sys.executable, "-m", "conans.conan", *arguments],
         env={**os.environ, "CONAN_HOME": str(folder)},
@@ -140,9 +146,11 @@ def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
         "`npuseal tools restore` needs no network.",
     )
     cache = Cache(lock, failure)
+    logger.info("exporting the recipe of %s", tool)
     reference = cache.export(tool)
     if tool.receipt.exists():  # its folder was deleted or half restored, which Conan's own records do not know
         cache.run("remove", f"{reference}:*", "--confirm")
+    logger.info("downloading and installing %s", reference)
     folder = cache.install(reference, build="missing")
     conan("cache", "clean", "-verror", lock=lock)
     return write_receipt(tool, folder)

@@ -1,6 +1,7 @@
 """What no graph affects is built once for each user, under a digest of all that went into it."""
 
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.project import home
+
+logger = logging.getLogger(__name__)
 
 
 def built_once(name: str, inputs: Iterable[str], build: Callable[[Path], None]) -> Path:
@@ -20,6 +23,7 @@ def built_once(name: str, inputs: Iterable[str], build: Callable[[Path], None]) 
                 partial = folder.with_name(f"{folder.name}.partial")
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
+                logger.info("building %s, once", folder)
                 build(partial)
                 for path in (partial, *partial.rglob("*")):
                     # The sandbox reads these as another user, whatever the umask was.
