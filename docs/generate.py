@@ -1,8 +1,12 @@
 """./run python docs/generate.py: write the pages that come from definitions in the code."""
 
-from collections.abc import Iterable
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
+import npuseal
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import Operation
 from npuseal.policy.rules import RULES
@@ -63,7 +67,79 @@ Every operation is tested on the simulator, and none has run on hardware. To add
     return page("Operations", introduction, ["Operation", "Inputs", "Attributes", "Notes"], rows)
 
 
-PAGES = {"rules.md": rules, "operations.md": operations}
+def public_api() -> Iterator[tuple[str, object]]:
+    """Every public module, class, function, method and property, by the name that a user writes."""
+    for name in npuseal.__all__:
+        yield from with_members(name, getattr(npuseal, name))
+
+
+def with_members(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, classmethod | staticmethod):
+        value = value.__func__
+    if inspect.isfunction(value) or isinstance(value, property | cached_property):
+        yield name, value
+    elif inspect.isclass(value):
+        yield name, value
+        for key, member in vars(value).items():
+            if key == "__call__" or not key.startswith("_"):
+                yield from with_members(f"{name}.{key}", member)
+    elif inspect.ismodule(value):
+        yield name, value
+        for key, member in vars(value).items():
+            is_its_own = getattr(member, "__module__", None) == value.__name__
+            if is_its_own and not key.startswith("_") and key not in npuseal.__all__:
+                yield from with_members(f"{name}.{key}", member)
+
+
+def section(docstring: str, title: str) -> dict[str, str]:
+    """The `name: text` entries under a docstring's heading, such as Args."""
+    found = re.search(rf"^{title}:\n((?: .*\n?)+)", docstring, re.MULTILINE)
+    entries = re.findall(r"^ {4}\**(\w+): (.*(?:\n {8}.*)*)", found[1] if found else "", re.MULTILINE)
+    return {name: " ".join(text.split()) for name, text in entries}
+
+
+def call(name: str, value: object) -> str:
+    """A signature without its types, which `help` shows. Only empty defaults and strings are spelt out."""
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    if not callable(value) or is_error or value is npuseal.Device:
+        return name
+    if hasattr(value, "model_fields"):  # pydantic gives a model its signature only once it has been used
+        return f"{name}(*, {', '.join(value.model_fields)})"
+    parameters = []
+    for each in inspect.signature(value).parameters.values():
+        is_shown = each.default in (each.empty, None, 0, (), b"") or isinstance(each.default, str)
+        if each.name not in {"self", "cls"}:
+            parameters.append(each.replace(annotation=each.empty, default=each.default if is_shown else ...))
+    return name + str(inspect.Signature(parameters)).replace("=Ellipsis", "=…")
+
+
+def python() -> str:
+    rows = []
+    for name, value in public_api():
+        docstring = inspect.cleandoc(value.__doc__ or "")
+        shown = f"`{call(name, value)}`" if "." in name else f"**`{call(name, value)}`**"
+        rows.append([shown, docstring.partition("\n")[0], names(section(docstring, "Raises"))])
+    introduction = """\
+A program imports the names below from `npuseal` itself. They are its `__all__`, and each is loaded on first use.
+`help(npuseal.Project)` prints the full docstrings, with each argument, result and error. The package is typed, and
+`Array` is its name for any NumPy array. npuseal's own errors are subclasses of `NpusealError`; nothing here exits.
+
+```python
+import numpy as np
+from npuseal import Project, runtime
+
+with runtime.open("dist/erf_mask-sim.tar", mode="strict", project=Project.here()) as erf:
+    print(erf(np.full(481, 160, np.uint8))[0])  # 236
+```
+
+[Applications](applications.md#on-the-host) explains sessions. [simulate.py](../examples/c/simulate.py) runs a program
+of its own on the virtual device. For a whole ONNX model, see [`npuseal.onnx.session`](onnx.md#running-a-model).
+
+## Reference"""
+    return page("Python API", introduction, ["Name", "Summary", "Raises"], rows)
+
+
+PAGES = {"rules.md": rules, "operations.md": operations, "python.md": python}
 
 if __name__ == "__main__":
     for file, generate in PAGES.items():

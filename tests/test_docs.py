@@ -46,6 +46,7 @@ def test_the_example_policy_is_valid(project):
     assert [waiver.rule for waiver in Project(project.root).policy("compile").waivers] == ["symbol-versions"]
 
 
-def test_the_python_example_prints_what_it_shows(built):
-    (code,) = blocks("docs/applications.md", "python")
+@pytest.mark.parametrize("page", ["docs/applications.md", "docs/python.md"])
+def test_the_python_example_prints_what_it_shows(built, page):
+    (code,) = blocks(page, "python")
     assert built.run(sys.executable, "-c", code).stdout == code.rpartition("# ")[2]

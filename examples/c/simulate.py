@@ -6,11 +6,7 @@ IMAGE is a folder from `npuseal image new`, with erf_mask published in it. For a
 import sys
 from pathlib import Path
 
-from npuseal.devices.device import Task
-from npuseal.errors import InputError, NpusealError
-from npuseal.execution.context import ExecutionContext
-from npuseal.project import Project
-from npuseal.sandbox import Limits
+from npuseal import ExecutionContext, InputError, Limits, NpusealError, Project, Task
 
 FOLDER = "/opt/npuseal/erf_mask/current"
 

@@ -9,9 +9,7 @@ from matplotlib.figure import Figure
 from pipeline import HOP, RATE, WINDOW, stft
 from scipy.signal import resample_poly
 
-from npuseal import files
-from npuseal.errors import InputError
-from npuseal.graph.model import Array
+from npuseal import Array, InputError, files
 
 MAX_BYTES, MAX_SECONDS, MAX_CHANNELS = 256 << 20, 600, 2
 MIN_RATE, MAX_RATE = 8_000, 192_000

@@ -10,8 +10,7 @@ from audio import resample
 from numpy.random import Generator
 from pipeline import RATE
 
-from npuseal.errors import BlockedError
-from npuseal.graph.model import Array
+from npuseal import Array, BlockedError
 
 TRAINING_VOICES = [f"en-us+{name}" for name in ("m1", "m2", "m3", "m4", "f1", "f2", "f3", "klatt", "Annie", "david")]
 TRAINING_TEXTS = [

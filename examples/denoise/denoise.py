@@ -11,9 +11,7 @@ from typing import get_args
 import audio
 from pipeline import RATE, Denoiser
 
-from npuseal import runtime
-from npuseal.errors import BlockedError, InputError, NpusealError
-from npuseal.project import Project
+from npuseal import BlockedError, InputError, NpusealError, Project, runtime
 
 PROJECT = Project(Path(__file__).resolve().parents[2])
 BUNDLE = PROJECT.root / "dist/erf_mask-sim.tar"

@@ -15,9 +15,7 @@ from denoise import describe, open_erf, run
 from pipeline import RATE, Denoiser, hops
 from pystoi import stoi
 
-from npuseal.errors import RefusedError
-from npuseal.graph.model import Array
-from npuseal.runtime import Session
+from npuseal import Array, RefusedError, Session
 
 SEED, LENGTH, SPEECH_LEVEL, SNRS = 1, 12 * RATE, -26, (0, 5, 10)
 SPEAKERS = (  # in Debian's pocketsphinx-testdata and alsa-utils

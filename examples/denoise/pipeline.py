@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npuseal.graph.model import Array
-from npuseal.runtime import Session
+from npuseal import Array, Session
 
 RATE, HOP, BINS = 48_000, 480, 481
 WINDOW = np.sin(np.pi * np.arange(2 * HOP) / (2 * HOP))  # applied twice; its overlapping squares sum to one

@@ -9,8 +9,7 @@ from pipeline import BINS, PARAMETERS, RATE, Analyser, hops, stft
 from scipy.optimize import minimize
 from scipy.special import erf
 
-from npuseal import files
-from npuseal.graph.model import Array
+from npuseal import Array, files
 
 SEED, CLIPS = 0, 150
 RATIOS = np.linspace(-6, 12, 181)

@@ -13,9 +13,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image, ImageOps
 
-from npuseal import runtime
-from npuseal.graph.model import Array, Graph
-from npuseal.project import Project
+from npuseal import Array, Graph, Project, runtime
 
 SIDE = 64  # the model was trained at 224, which is twelve times the work for the simulator
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

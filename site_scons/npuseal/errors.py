@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 class NpusealError(Exception):
-    """What is wrong, and apart from it, what to do next."""
+    """The base of every error that npuseal raises: what is wrong, and apart from it, what to do next.
+
+    Attributes:
+        message: What is wrong.
+        hint: What to do next. It may be empty.
+        exit_status: What a command exits with: 1, 2 or 3, by the subclass.
+        verdict: What `--json` calls it: `refused`, `error` or `blocked`.
+
+    """
 
     exit_status: int
     verdict: str

@@ -14,6 +14,19 @@ MAX_FILE_BYTES = 2 << 30
 
 
 def read(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """Read a whole regular file.
+
+    Args:
+        path: The file.
+        limit: The most bytes that it may hold.
+
+    Returns:
+        Its bytes.
+
+    Raises:
+        InputError: It cannot be read, is over the limit, or is a folder, device, pipe or socket.
+
+    """
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -27,6 +40,17 @@ def read(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
 
 
 def write(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], mode: int = 0o644) -> None:
+    """Write a file so that a crash leaves the old one or the new one.
+
+    Args:
+        path: The file. Missing folders are made.
+        data: Its bytes, whole or in pieces.
+        mode: Its permissions, whatever the umask is.
+
+    Raises:
+        InputError: It cannot be written.
+
+    """
     with replacing(path) as temporary:
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as stream:
             stream.writelines([data] if isinstance(data, bytes | memoryview) else data)
@@ -35,7 +59,18 @@ def write(path: Path, data: bytes | memoryview | Iterable[bytes | memoryview], m
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name; what is made there becomes `path` only if the block succeeds."""
+    """Give a temporary name, whose file becomes `path` only if the block succeeds.
+
+    Args:
+        path: The file to create or replace. Missing folders are made.
+
+    Yields:
+        A name beside `path`, at which the block must make the file.
+
+    Raises:
+        InputError: The block or the renaming raised `OSError`.
+
+    """
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,6 +86,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file or folder is on the disk.
+
+    Args:
+        path: The file or folder.
+
+    Raises:
+        OSError: It cannot be opened or synced.
+
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -60,7 +104,19 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, waiting: str = "") -> Iterator[int]:
-    """Hold a file or folder against other processes and threads, saying `waiting` if one has it."""
+    """Hold a file or folder against other processes and threads that lock it.
+
+    Args:
+        path: The folder, or the file, which is created if need be.
+        waiting: A line for standard error, should another hold the lock.
+
+    Yields:
+        The lock's descriptor. A child process that inherits it holds the lock too.
+
+    Raises:
+        OSError: It cannot be opened.
+
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o666)
     try:

@@ -49,16 +49,40 @@ def fingerprint(paths: Iterable[Path]) -> str:
 
 @dataclass(frozen=True)
 class Project:
+    """A folder whose graphs, targets and policies add to those that npuseal ships, or replace them by name.
+
+    Attributes:
+        root: The folder, which usually holds an SConstruct.
+
+    """
+
     root: Path
 
     @classmethod
     def here(cls) -> "Project":
-        """The nearest folder, from the working one up, that holds an SConstruct; else the working one."""
+        """Find the project that the working folder is in.
+
+        Returns:
+            The nearest folder, from the working one up, that holds an SConstruct; else the working one.
+
+        """
         start = Path.cwd()
         return cls(next((f for f in (start, *start.parents) if (f / "SConstruct").is_file()), start))
 
     @classmethod
     def create(cls, folder: Path) -> "Project":
+        """Start a project with an SConstruct and graphs/erf_mask, and a .gitignore if it has none.
+
+        Args:
+            folder: Where to start it. It is made if need be.
+
+        Returns:
+            The new project.
+
+        Raises:
+            InputError: The folder already has the SConstruct or the graph, or cannot be written.
+
+        """
         contents = {name: files.read(DEFAULTS / name) for name in ("SConstruct", f"graphs/erf_mask/{GRAPH_FILE}")}
         if existing := [name for name in contents if (folder / name).exists()]:
             raise InputError(f"{folder} already has {' and '.join(existing)}", "Choose another folder.")
@@ -70,40 +94,118 @@ class Project:
 
     @property
     def device_records(self) -> Path:
-        """Outside build/, which may be deleted at any time."""
+        """Where runs on live devices are recorded: outside build/, which may be deleted at any time."""
         return self.root / "dist" / "device-records"
 
     def graphs(self) -> dict[str, Path]:
+        """List the graphs, without reading them.
+
+        Returns:
+            The folder of each, by its name.
+
+        """
         return {path.parent.name: path.parent for path in self._find(f"graphs/*/{GRAPH_FILE}")}
 
     def targets(self) -> dict[str, Path]:
+        """List the targets, without reading them.
+
+        Returns:
+            The file of each, by its name.
+
+        """
         return {path.stem: path for path in self._find("toolchains/targets/*.toml")}
 
     def policies(self) -> dict[str, Path]:
+        """List the policies, without reading them.
+
+        Returns:
+            The file of each, by its name.
+
+        """
         return {path.stem: path for path in self._find("policy/*.toml")}
 
     def graph_folder(self, name: str) -> Path:
+        """Find a graph.
+
+        Args:
+            name: The graph's name.
+
+        Returns:
+            The folder of its definition, weights and vectors.
+
+        Raises:
+            InputError: There is no such graph.
+
+        """
         if (self.root / "graphs" / name / GRAPH_FILE).is_file():
             return self.root / "graphs" / name
         return _choose("graph", name, self.graphs())
 
     def target_file(self, name: str) -> Path:
+        """Find a target.
+
+        Args:
+            name: The target's name.
+
+        Returns:
+            Its TOML file.
+
+        Raises:
+            InputError: There is no such target.
+
+        """
         return _choose("target", name, self.targets())
 
     def target(self, name: str) -> "Target":
+        """Read a target.
+
+        Args:
+            name: The target's name, such as `sim`.
+
+        Returns:
+            The board's chip, ABI and device profile.
+
+        Raises:
+            InputError: There is no such target, or its file is not valid.
+
+        """
         from npuseal.targets.target import parse_target
 
         path = self.target_file(name)
         return parse_target(name, files.read(path), self.show(path))
 
     def policy(self, name: str) -> "Policy":
-        """A policy by its name, or by the path of its file."""
+        """Read a policy, with those that it extends.
+
+        Args:
+            name: The policy's name, or the path of its file.
+
+        Returns:
+            Its rules and waivers.
+
+        Raises:
+            InputError: There is no such policy, or one of its files is not valid.
+
+        """
         from npuseal.policy import parse_policy
 
         return parse_policy([(self.show(path), files.read(path)) for path in self.policy_files(name)])
 
     def verified(self, path: Path) -> "Verified":
-        """A bundle, read once and checked under this project's own target and policies."""
+        """Read a bundle once, and check it under this project's own target and policies.
+
+        Args:
+            path: The bundle's file.
+
+        Returns:
+            The checked bytes as `bundle`, which has `digest`, `manifest` and `graph`; the `target`; the parsed `nbg`;
+            and the policy `reports`.
+
+        Raises:
+            InputError: The file cannot be read, is no bundle, or is for a target that the project lacks.
+            RefusedError: The bundle fails a check.
+
+        """
         from npuseal.bundle.seal import open_bundle
         from npuseal.bundle.verify import verify
 
@@ -112,7 +214,18 @@ class Project:
         return verify(bundle, self.target(bundle.manifest.target), self.policy)
 
     def policy_files(self, name: str) -> list[Path]:
-        """The policy's file, then the one that it extends, and so on."""
+        """Find the files of a policy.
+
+        Args:
+            name: The policy's name, or the path of its file.
+
+        Returns:
+            Its own file, then the one that it extends, and so on.
+
+        Raises:
+            InputError: One of them is missing or is not TOML, or the policy ends up extending itself.
+
+        """
         chain: list[Path] = []
         wanted: object = name
         while isinstance(wanted, str):
@@ -129,7 +242,15 @@ class Project:
         return chain
 
     def show(self, path: Path) -> str:
-        """A path as it is shortest to read."""
+        """Shorten a path for a message.
+
+        Args:
+            path: Any path.
+
+        Returns:
+            The path from the project's root if it is inside it, and else as it was given.
+
+        """
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
     def _find(self, pattern: str) -> list[Path]:

@@ -1,7 +1,9 @@
 """Call a sealed bundle like a function on NumPy arrays.
 
-with runtime.open("dist/erf_mask-sim.tar", mode="hybrid") as erf:
-y = erf(x)
+Example:
+    with runtime.open("dist/erf_mask-sim.tar", mode="hybrid") as erf:
+        y = erf(x)
+
 """
 
 import contextlib
@@ -34,15 +36,47 @@ LIFETIME_SECONDS = 1 << 30  # the limit on each frame ends a hang; one on the wh
 
 @dataclass(frozen=True)
 class Counters:
+    """What a session has done so far.
+
+    Attributes:
+        npu_frames: The frames that the NPU computed.
+        cpu_frames: The frames that the oracle computed.
+        npu_starts: How often a runner was started: 0 or 1.
+        failure: Why the NPU is no longer used, or None.
+        ran_on: What "NPU" means here, once it has answered: `simulator` or `device`.
+
+    """
+
     npu_frames: int = 0
     cpu_frames: int = 0
-    npu_starts: int = 0  # 0 or 1
-    failure: str | None = None  # why the NPU is no longer used
-    ran_on: Literal["simulator", "device"] | None = None  # what "NPU" means here, once it has answered
+    npu_starts: int = 0
+    failure: str | None = None
+    ran_on: Literal["simulator", "device"] | None = None
 
 
 class Session:
-    """One bundle, and at most one runner in its whole life. Threads take turns."""
+    """One bundle, and at most one runner in its whole life. `runtime.open` makes one.
+
+    It is a context manager, which closes it. Threads that share it take turns.
+
+    Args:
+        verified: The bundle, from `Project.verified`.
+        mode: `strict` uses the NPU alone, `cpu` the oracle alone, and `hybrid` the NPU until it first fails and the
+            oracle after that.
+        context: Where the runner is started.
+        timeout: The seconds that one frame may take. By default it follows the graph's size.
+
+    Attributes:
+        graph: The bundle's graph.
+        mode: The mode that it was given.
+        counters: What it has done so far.
+
+    Raises:
+        InputError: The mode is unknown, or needs a CPU path that a graph without nodes lacks.
+        RefusedError: The mode is `strict`, and the runner does not answer a sealed vector rightly.
+        BlockedError: The mode is `strict`, and the runner cannot be started or tried here.
+
+    """
 
     def __init__(self, verified: Verified, mode: Mode, context: ExecutionContext, timeout: float | None = None) -> None:
         if mode not in get_args(Mode):
@@ -59,7 +93,21 @@ class Session:
                 self._start(verified, context)
 
     def __call__(self, *ordered: Array, **named: Array) -> Array | tuple[Array, ...]:
-        """One frame of codes, in the graph's order or by name. Several outputs come as a tuple."""
+        """Compute one frame, from inputs given in the graph's order or by name.
+
+        Args:
+            *ordered: Codes, in exactly the graph's types and shapes.
+            **named: The remaining inputs.
+
+        Returns:
+            The output's codes, or a tuple if there are several outputs.
+
+        Raises:
+            InputError: An input is missing, or has another name, type or shape than the graph's; or the session is
+                closed.
+            RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
+
+        """
         inputs = dict(zip(self.graph.inputs, ordered, strict=False))
         if len(inputs | named) != len(ordered) + len(named):
             raise InputError(f"{self.graph.name}: expected each of {list(self.graph.inputs)} once")
@@ -67,6 +115,20 @@ class Session:
         return outputs if len(outputs) > 1 else outputs[0]
 
     def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """Compute one frame, from a dictionary of inputs.
+
+        Args:
+            inputs: The codes of every input by its name, in exactly the graph's types and shapes.
+
+        Returns:
+            The codes of every output, by its name.
+
+        Raises:
+            InputError: An input is missing, or has another name, type or shape than the graph's; or the session is
+                closed.
+            RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
+
+        """
         graph = self.graph
         self._check(inputs)
         with self._turn:
@@ -84,6 +146,13 @@ class Session:
             return self._oracle(inputs)
 
     def close(self) -> None:
+        """End the runner. Closing a session again does nothing.
+
+        Raises:
+            RefusedError: A live device fails the checks that follow a run.
+            BlockedError: A live device can no longer be reached.
+
+        """
         with self._turn:
             self._is_closed, self._channel = True, None
             self._runner.close()
@@ -143,7 +212,26 @@ def open(  # noqa: A001 - as in gzip.open
     timeout: float | None = None,
     project: Project | None = None,
 ) -> Session:
-    """Verify a bundle under the project's target and policies. `timeout` is for one frame, in seconds."""
+    """Verify a bundle and start a session on it. The bundle needs no approval.
+
+    Args:
+        bundle: The bundle's file.
+        mode: `strict` uses the NPU alone, `cpu` the oracle alone, and `hybrid` the NPU until it first fails and the
+            oracle after that.
+        device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
+        sandbox: What isolates the virtual device: `bwrap` or `docker`.
+        timeout: The seconds that one frame may take. By default it follows the graph's size.
+        project: Whose target and policies the bundle is checked under. By default, `Project.here()`.
+
+    Returns:
+        The session, which the caller closes.
+
+    Raises:
+        InputError: The file is no bundle, or an argument is not valid.
+        RefusedError: The bundle fails a check, or the mode is `strict` and its runner fails.
+        BlockedError: The mode is `strict`, and the runner cannot be started or tried here.
+
+    """
     project = project or Project.here()
     context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
     return Session(project.verified(Path(bundle)), mode, context, timeout)

@@ -15,29 +15,70 @@ COMPILE_ROOT = "/tmp/npuseal-compile"  # noqa: S108 - fixed in native/src/compil
 
 @dataclass(frozen=True)
 class Task:
-    files: Mapping[str, Bytes]  # staged read-only, by their names in a bundle
-    command: Sequence[str]  # one of those files, then its arguments
+    """One AArch64 program for a device to run.
+
+    Attributes:
+        files: What to stage, read-only, by relative names such as `bin/run`.
+        command: One of those names, then the program's arguments.
+        limits: What the program may use.
+        stdin: Its standard input.
+        fetch: Whether to bring back the files that it writes under /tmp/npuseal-compile.
+
+    """
+
+    files: Mapping[str, Bytes]
+    command: Sequence[str]
     limits: Limits
     stdin: bytes = b""
-    fetch: bool = False  # bring back what it wrote under COMPILE_ROOT
+    fetch: bool = False
 
 
 class Device(Protocol):
-    @property
-    def origin(self) -> Origin:
-        """Of an NBG compiled on it. "device" means real hardware, and nothing that stands in for it."""
+    """The virtual device or a live one. `ExecutionContext.device` gives it."""
 
     @property
-    def description(self) -> str: ...
+    def origin(self) -> Origin:
+        """The origin of an NBG compiled on it. `device` means real hardware, and nothing that stands in for it."""
+
+    @property
+    def description(self) -> str:
+        """What messages call it."""
 
     @property
     def is_exclusive(self) -> bool:
-        """It takes one program at a time."""
+        """Whether it takes only one program at a time."""
 
-    def execute(self, task: Task) -> Outcome: ...
+    def execute(self, task: Task) -> Outcome:
+        """Run a program to its end, once.
+
+        Args:
+            task: The program.
+
+        Returns:
+            How it ended. A status other than 0 raises nothing.
+
+        Raises:
+            InputError: A file's name is not a plain relative one, on a live device.
+            RefusedError: A live device is not as its target requires, or changed during the run.
+            BlockedError: There is no isolation here, or the device cannot be reached.
+
+        """
 
     def start(self, task: Task) -> AbstractContextManager[Channel]:
-        """A program that lives until the block ends, whatever the task's wall-time limit."""
+        """Start a program that lives until the block ends, whatever the task's wall-time limit.
+
+        Args:
+            task: The program. Its `stdin` is not used.
+
+        Returns:
+            A context manager that gives the descriptors `requests` and `replies`: its standard input and output.
+
+        Raises:
+            InputError: A file's name is not a plain relative one, on a live device.
+            RefusedError: A live device is not as its target requires, or changed during the run.
+            BlockedError: There is no isolation here, or the device cannot be reached.
+
+        """
 
 
 def place_of(device: Device) -> Literal["simulator", "device"]:

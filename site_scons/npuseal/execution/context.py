@@ -21,28 +21,65 @@ from npuseal.tools import Tool
 
 @dataclass(frozen=True)
 class ExecutionContext:
+    """The compilers, sandbox and device that programs are built and run with. Each is set up on first use.
+
+    Attributes:
+        settings: The choices to follow.
+        records: The folder in which a live device's runs are recorded.
+
+    """
+
     settings: Settings = field(default_factory=Settings)
-    records: Path = Path("dist/device-records")  # where a live device's runs are recorded
+    records: Path = Path("dist/device-records")
 
     @cached_property
     def engine(self) -> Engine | None:
+        """The Docker engine, or None if the sandbox is bubblewrap."""
         return Engine() if self.settings.sandbox == Docker.name else None
 
     @cached_property
     def simulator_files(self) -> SimulatorFiles:
+        """The virtual device's files and compilers: `root` is its file system, and `cross` builds for AArch64."""
         tools = (Tool.GCC_AARCH64, Tool.GCC_X86_64)
         return SimulatorFiles(*(Compiler(tool, self.settings.launcher, self.engine) for tool in tools))
 
     @cached_property
     def sandbox(self) -> Sandbox:
+        """What isolates vendor code on this machine."""
         init = self.simulator_files.sandbox_init
         return Docker(init, self.engine) if self.engine else Bubblewrap(init)
 
     def programs(self, target: Target) -> ProgramBuilder:
+        """Set up the cross-compiler for a graph's programs.
+
+        Args:
+            target: The board to build for.
+
+        Returns:
+            A builder that links against the settings' SDK, or else against an interface library.
+
+        Raises:
+            NpusealError: The SDK is not fit for the target, or a tool cannot be fetched.
+
+        """
         sdk = load_sdk(self.settings.sdk, target) if self.settings.sdk else self.simulator_files.interface
         return ProgramBuilder(self.simulator_files.cross, sdk, target)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
+        """Choose the device that the settings name. A live one is not contacted yet.
+
+        Args:
+            target: The board that the device must be, or must simulate.
+            root: For the virtual device, a root file system to use in place of its own.
+
+        Returns:
+            The device.
+
+        Raises:
+            InputError: The device's URL is not valid.
+            BlockedError: The device is the virtual one, and the target does not accept the simulator.
+
+        """
         if self.settings.device != VIRTUAL:
             from npuseal.devices.remote import connect
 
@@ -52,7 +89,16 @@ class ExecutionContext:
         return VirtualDevice(target, self.simulator_files, self.sandbox, root)
 
     def require_runnable(self, target: Target, *, has_sdk: bool) -> None:
-        """The virtual device brings its own TIM-VX. A live one may not."""
+        """Check that a runner would find a TIM-VX. The virtual device brings its own; a live one may not.
+
+        Args:
+            target: The board.
+            has_sdk: Whether the bundle holds a TIM-VX.
+
+        Raises:
+            BlockedError: Neither the live device's firmware nor the bundle has one.
+
+        """
         if self.settings.device != VIRTUAL and target.needs_sdk and not has_sdk:
             raise BlockedError(
                 f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
@@ -60,13 +106,32 @@ class ExecutionContext:
             )
 
     def require_sandbox_for(self, target: Target) -> None:
-        """Where the simulator may not compile, an untried compiler does, and no privileged daemon may start it."""
+        """Check that the sandbox may compile for a target.
+
+        Where the simulator may not compile, an untried compiler does, and no privileged daemon may start it.
+
+        Args:
+            target: The board.
+
+        Raises:
+            BlockedError: The sandbox is Docker, and the target does not accept the simulator.
+
+        """
         if self.settings.sandbox == Docker.name and VirtualDevice.origin not in target.origins:
             hint = "Use the default sandbox, bwrap, on a machine that allows user namespaces."
             raise BlockedError(f"an NBG for the target {target.name} is never compiled with Docker", hint)
 
     def limits(self, graph: Graph, frames: int = 0) -> Limits:
-        """For a compile, or for a run of so many frames. They grow with the graph, unless the user sets them."""
+        """Choose the limits for a compile or a run.
+
+        Args:
+            graph: The graph to compile or run.
+            frames: How many frames the run has, or 0 for a compile.
+
+        Returns:
+            Limits that grow with the graph, but for those that the settings fix.
+
+        """
         compile_seconds, frame_seconds = timeouts(graph)
         seconds = frame_seconds * (2 + min(frames, 10) + frames // 100) if frames else compile_seconds + 10
         tensors_mib = sum(tensor.nbytes for tensor in graph.tensors) >> 20

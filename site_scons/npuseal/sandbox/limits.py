@@ -22,25 +22,53 @@ ENDINGS = {
 
 
 class Limits(Model):
-    cpu_seconds: Positive = 120  # of each process
-    memory_mib: Positive = 2048  # of each process's address space
-    processes: Positive = 32  # threads included; below 8 the simulator can hang
-    file_mib: Positive = 64  # all files together may take four times this
-    files: Positive = 32  # folders included
+    """What a sandboxed program may use.
+
+    Attributes:
+        cpu_seconds: The CPU time of each process.
+        memory_mib: The address space of each process.
+        processes: Processes and threads. Below 8, the simulator can hang.
+        file_mib: The size of one file. All files together may take four times this.
+        files: Files and folders that it creates.
+        descriptors: Files open at once.
+        wall_seconds: The time from its start to its end.
+
+    Raises:
+        ValueError: A limit is unknown, or is not between 1 and 2**31.
+
+    """
+
+    cpu_seconds: Positive = 120
+    memory_mib: Positive = 2048
+    processes: Positive = 32
+    file_mib: Positive = 64
+    files: Positive = 32
     descriptors: Positive = 64
     wall_seconds: Positive = 240
 
 
 @dataclass(frozen=True)
 class Outcome:
-    status: int | None  # None if the wall-time limit ended it
+    """How a program ended, and what it wrote.
+
+    Attributes:
+        status: Its exit status, or 128 plus its signal, or None if the wall-time limit ended it.
+        stdout: Its standard output.
+        stderr: Its standard error.
+        files: What it left under /tmp, by absolute path, if that was asked for.
+        record: The sandbox that ran it, or what a live device showed, as JSON.
+
+    """
+
+    status: int | None
     stdout: bytes
     stderr: bytes
-    files: dict[str, bytes] = field(default_factory=dict)  # what it left under /tmp, by absolute path
-    record: dict[str, Any] = field(default_factory=dict)  # as JSON: the sandbox, or what a live device showed
+    files: dict[str, bytes] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ending(self) -> str:
+        """The status in words, with the limit that it reached, if any."""
         if self.status is None:
             return "it reached the wall-time limit (limit.wall_seconds)"
         known = (text for number, text in ENDINGS.items() if self.status == 128 + number)
