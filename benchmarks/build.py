@@ -73,8 +73,8 @@ def scale(project: Path) -> None:
 def verify(project: Path) -> None:
     (folder := project / "graphs/large").mkdir()
     (folder / "graph.yaml.j2").write_text(LARGE)
-    for index in range(5):  # a bundle holds the weights three times: as they are, in bin/compile, and in the NBG
-        np.save(folder / f"w{index}.npy", np.random.default_rng(index).integers(0, 256, (4352, 4096), np.uint8))
+    for index in range(5):  # a bundle holds the weights four times: in the graph, the plan, bin/compile and the NBG
+        np.save(folder / f"w{index}.npy", np.random.default_rng(index).integers(0, 256, (3264, 4096), np.uint8))
     once(["scons", "graph=large"], project)
     bundle = project / "dist/large-sim.tar"
     mib = bundle.stat().st_size / 2**20

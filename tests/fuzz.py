@@ -38,9 +38,9 @@ with atheris.instrument_imports(include=["npuseal"]):
     from npuseal.bundle.manifest import Manifest
     from npuseal.bundle.seal import checksums, open_bundle
     from npuseal.errors import NpusealError
+    from npuseal.frontends.contract import contract_text
     from npuseal.nbg.checksums import _crc_offset, mismatches
     from npuseal.nbg.container import read_container
-    from npuseal.nbg.contract import write_contract
     from npuseal.nbg.layout import Type
     from npuseal.policy.elf import parse_elf
     from npuseal.schema import canonical, sha256
@@ -83,7 +83,7 @@ def erf_mask(folder):
 
 def nbg_reader(_folder):
     def read(data):
-        write_contract(data, "a.nb")
+        contract_text(data, "a.nb")
         assert sum(region.size for region in nbg.parse(data, "a.nb").regions) == len(data)
 
     tensors = (TensorSpec(dtype="uint8", scale=0.5, zero_point=3), TensorSpec(dtype="int16", fixed_point_pos=7))

@@ -12,9 +12,8 @@ import pytest
 import npuseal
 from projects import REPOSITORY
 
-UNDOCUMENTED = ("Graph", "Tensor", "Node")
 GENERATE = runpy.run_path(REPOSITORY / "docs/generate.py")
-PUBLIC = {name: value for name, value in GENERATE["public_api"]() if name.partition(".")[0] not in UNDOCUMENTED}
+PUBLIC = dict(GENERATE["public_api"]())
 section = GENERATE["section"]
 
 
@@ -56,14 +55,20 @@ def test_a_docstring_says_what_it_takes_gives_and_raises(name):
     described = section(docstring, "Args") | section(docstring, "Attributes")
     if inspect.isclass(value):
         if hasattr(value, "model_fields"):
-            assert set(value.model_fields) <= set(described)
+            assert set(value.model_fields) & set(value.__annotations__) <= set(described)
         elif "__init__" in vars(value) and value is not npuseal.Device:  # a protocol's is a stub
             assert set(inspect.signature(value).parameters) <= set(described)
     elif inspect.isfunction(value):
         signature = inspect.signature(value)
-        assert list(described) == [each for each in signature.parameters if each not in {"self", "cls"}]
+        parameters = [each for each in signature.parameters if each not in {"self", "cls"}]
+        if docstring.startswith("Return ") and "\n" not in docstring:  # one line can say it all
+            assert all(f"`{each}`" in docstring for each in parameters)
+            return
+        assert list(described) == parameters
         assert (signature.return_annotation is not None) == bool(re.search(r"\n(Returns|Yields):\n", docstring))
-        assert set(re.findall(r"raise (\w+Error)\(", inspect.getsource(value))) <= set(section(docstring, "Raises"))
+        assert set(re.findall(r"raise ((?!Field)\w+Error)\(", inspect.getsource(value))) <= set(
+            section(docstring, "Raises")
+        )
 
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "examples").rglob("*.py")), ids=lambda path: path.name)

@@ -16,10 +16,10 @@ from npuseal import runtime
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.execution.context import ExecutionContext
 from npuseal.graph.oracle import Oracle
+from npuseal.graph.storage import graph_files
 from npuseal.project import Project
 from npuseal.runtime import Counters, Session
 from npuseal.sandbox import Channel
-from npuseal.schema import canonical
 from processes import runners
 from standins import standin, standin_root  # noqa: F401
 
@@ -148,10 +148,10 @@ def test_a_long_reply_is_a_failure():
 
 
 def test_a_contract_needs_strict_mode_and_vectors(erf, context):
-    graph = erf.bundle.graph.model_copy(update={"nodes": ()})
+    graph = erf.bundle.graph.replace(nodes=())
     unrun = erf.bundle.manifest.qualification.model_copy(update={"vectors": ()})
     manifest = erf.bundle.manifest.model_copy(update={"qualification": unrun})
-    members = erf.bundle.members | {"graph.json": canonical(graph)}
+    members = erf.bundle.members | graph_files(graph)
     contract = replace(erf, bundle=replace(erf.bundle, manifest=manifest, members=members))
     with pytest.raises(InputError, match="no CPU path"):
         Session(contract, "hybrid", context)

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError
     from npuseal.execution.context import ExecutionContext
     from npuseal.execution.settings import Settings
-    from npuseal.graph.model import Array, Graph, Node, Tensor
+    from npuseal.frontends.models import Imported, import_model
+    from npuseal.frontends.yaml.write import save_graph
+    from npuseal.graph.builder import GraphBuilder
+    from npuseal.graph.model import Array, Encoding, Graph, Node, Tensor
     from npuseal.project import Project
     from npuseal.runtime import Session
     from npuseal.sandbox.limits import Limits, Outcome
@@ -22,8 +25,11 @@ __all__ = [
     "Array",
     "BlockedError",
     "Device",
+    "Encoding",
     "ExecutionContext",
     "Graph",
+    "GraphBuilder",
+    "Imported",
     "InputError",
     "Limits",
     "Node",
@@ -36,7 +42,9 @@ __all__ = [
     "Task",
     "Tensor",
     "files",
+    "import_model",
     "runtime",
+    "save_graph",
 ]
 
 # The public names that each module holds. The other two are modules themselves.
@@ -45,7 +53,10 @@ _EXPORTS = {
     "errors": ("BlockedError", "InputError", "NpusealError", "RefusedError"),
     "execution.context": ("ExecutionContext",),
     "execution.settings": ("Settings",),
-    "graph.model": ("Array", "Graph", "Node", "Tensor"),
+    "frontends.models": ("Imported", "import_model"),
+    "frontends.yaml.write": ("save_graph",),
+    "graph.builder": ("GraphBuilder",),
+    "graph.model": ("Array", "Encoding", "Graph", "Node", "Tensor"),
     "project": ("Project",),
     "runtime": ("Session",),
     "sandbox.limits": ("Limits", "Outcome"),

@@ -25,8 +25,8 @@ from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.graph.model import Array
-from npuseal.graph.ops import timeouts
 from npuseal.graph.oracle import Oracle
+from npuseal.graph.timeouts import timeouts
 from npuseal.project import Project
 from npuseal.sandbox import Channel
 

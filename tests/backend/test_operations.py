@@ -30,6 +30,20 @@ def test_the_simulator_agrees_with_the_oracle(context, case, dtype):
     assert comparison.passed, comparison.describe()
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda s: s.node("Conv", s.input(1, 4, 6, 6), s.constant(4, 1, 3, 3, axis=0), group=4),
+        lambda s: s.node("MatMul", s.input(2, 3, 8), s.constant(8, 5, axis=1)),
+    ],
+    ids=["Conv", "MatMul"],
+)
+def test_per_channel_weights_need_no_bias(context, build):
+    sketch = Sketch("int8")
+    comparison = simulate(context, sketch.graph(build(sketch)))
+    assert comparison.passed, comparison.describe()
+
+
 def test_outputs_of_equal_shape_keep_their_order(context):
     sketch = Sketch()
     a, b = sketch.input(40), sketch.input(40)
@@ -141,7 +155,9 @@ def test_a_refusal_names_the_node_and_says_what_would_work(build, message):
 def test_weights_do_not_pass_through_source_text_and_policy_checks_each_byte(context):
     sketch = Sketch()
     graph = sketch.graph(sketch.node("Gemm", sketch.input(1, 1000), sketch.constant(500, 1000), transB=1))
-    graph = graph.model_copy(update={"weights": b"/dev/" + graph.weights[5:]})  # weights may spell anything
+    x, weights, y = graph.tensors
+    spelt = b"/dev/" + weights.data[5:]  # weights may spell anything
+    graph = graph.replace(tensors=(x, weights.model_copy(update={"data": spelt}), y))
     program = context.programs(DEFAULTS.target("sim")).compile_program(graph)
     assert len(program.source) < 3000
 
@@ -150,7 +166,7 @@ def test_weights_do_not_pass_through_source_text_and_policy_checks_each_byte(con
         return [finding.message for result in report.results for finding in result.findings]
 
     assert failed(program.binary) == []
-    altered = flipped(program.binary, program.binary.index(graph.weights) + 499_999)
+    altered = flipped(program.binary, program.binary.index(spelt) + 499_999)
     assert failed(altered) == ["the constant 't1' differs from the graph's"]
 
 

@@ -66,8 +66,9 @@ def test_the_runner_refuses_half_a_frame(device, files):
 
 def test_a_canary_catches_an_overrun(device, files):
     runner = bytearray(files["bin/run"])
-    output_row = runner.index(table.GRAPH_MAGIC) + 8 + 4 * (len(table.HEADER_FIELDS) + len(table.TENSOR_FIELDS))
-    struct.pack_into("<I", runner, output_row + 4 * table.TENSOR_FIELDS.index("bytes"), 480)
+    header_size, fields = 32, table.LAYOUTS[table.NEWEST_LAYOUT].tensor_fields
+    output_row = runner.index(table.GRAPH_MAGIC) + header_size + 4 * len(fields)
+    struct.pack_into("<I", runner, output_row + 4 * fields.index("bytes"), 480)
     outcome = device.execute(Task(files | {"bin/run": runner}, ["bin/run", "qualify"], LIMITS, bytes(481)))
     assert (outcome.status, outcome.stdout) == (1, b"")
     assert b"a canary changed" in outcome.stderr

@@ -17,10 +17,11 @@ from npuseal.bundle.seal import open_bundle
 from npuseal.bundle.verify import verify
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.vendor import LoggingDevice, compile_twice
+from npuseal.frontends.contract import contract_text
 from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.user_vectors import all_vectors
-from npuseal.nbg.contract import check_nbg, write_contract
+from npuseal.nbg.contract import check_nbg
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
 from npuseal.schema import sha256
@@ -139,7 +140,7 @@ def test_a_wrong_contract_is_an_error(old, new, message):
 
 def test_every_quantisation_goes_from_the_nbg_to_the_runners_table(context):
     data, target = build_nbg(version=0x10020, product=0x15, **MIXED), DEFAULTS.target("sim")
-    text = write_contract(data, "n")
+    text = contract_text(data, "n")
     graph = graph_from(text)
     assert [tensor.quantisation for tensor in graph.tensors] == ["fixed_point", "affine", "none", "none"]
     assert graph.tensors[0].dequantise(np.int16([3])) == 12

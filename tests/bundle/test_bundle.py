@@ -69,7 +69,7 @@ def repacked(members):
         (lambda data, members: repacked(dict(list(members.items())[:-1])), "is missing"),
         (lambda data, members: repacked(dict(reversed(members.items()))), "first file is not manifest.json"),
         (lambda data, members: repacked(members | {"SHA256SUMS": b""}), "disagree"),
-        (lambda data, members: data.replace(b'"format":1', b'"format":9', 1), "format 9.*\nUpgrade"),
+        (lambda data, members: data.replace(b'"format":2', b'"format":9', 1), "format 9.*\nUpgrade"),
         (lambda data, members: repacked(members | {"manifest.json": b" %b" % members["manifest.json"]}), "canonical"),
     ],
 )
@@ -83,7 +83,11 @@ def test_a_changed_archive_is_refused(data, change, message):
     [
         ({"graph.nb": lambda nbg: flipped(nbg, 3000)}, {}, "CRC"),
         ({"graph.json": lambda text: text.replace(b"0.03125", b"0.0625")}, {}, "does not match the graph"),
-        ({"graph.json": lambda text: text.replace(b"[481]", b"[480]", 1)}, {}, "breaks the rules of Erf"),
+        (
+            {"graph.json": lambda text: text.replace(b"[481]", b"[480]", 1)},
+            {},
+            r"Erf 'y': expected \[480\], found \[481\]",
+        ),
         ({"graph.json": lambda text: text.replace(b'"name":"x"', b'"name":"z"')}, {}, "one definition"),
         ({"bin/run": lambda binary: binary.replace(b"dup2\0", b"fork\0")}, {}, "it imports fork"),
         ({"bin/run": lambda binary: binary + b"\0"}, {}, "no pass for this binary"),

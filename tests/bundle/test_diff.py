@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from bundles import flipped, resealed
-from graphs import graph_from
+from npuseal import Encoding, GraphBuilder
 from npuseal.bundle.diff import differences
 from npuseal.bundle.provenance import read_tools
 from npuseal.bundle.seal import open_bundle
-from npuseal.errors import InputError
-from npuseal.graph.model import Tensor
+from npuseal.errors import RefusedError
+from npuseal.graph.storage import graph_files
 from npuseal.schema import canonical
 from projects import Folder
 
@@ -40,24 +40,40 @@ def test_a_parameter_is_traced_through_the_tensors_the_nbg_and_the_files(built, 
     assert {each["section"] for each in found["differences"]} == {"manifest", "graph", "tensors", "nbg", "files"}
 
 
-def with_constant(data, values, scales=(1.0, 1.0), offset=0):
-    graph = graph_from()
-    constant = Tensor(name="w", dtype="uint8", shape=(len(values),), scales=scales, axis=0, offset=offset)
-    graph = graph.model_copy(update={"tensors": (*graph.tensors, constant), "outputs": ("y", "w")})
-    return resealed(data, {"graph.json": canonical(graph), "constants.bin": np.uint8(values).tobytes()})
+def with_graph(data, graph, **changes):
+    return resealed(data, graph_files(graph) | changes)
+
+
+def with_constant(data, values, scale=1.0, **changes):
+    builder, codes = GraphBuilder("erf_mask"), Encoding(dtype="int8", scales=[1.0])
+    builder.input("x", [1, 1], codes)
+    builder.constant("w", np.int8([values]), Encoding(dtype="int8", scales=[1.0] * (len(values) - 1) + [scale], axis=1))
+    builder.node("MatMul", ["x", "w"], {"z": codes})
+    return with_graph(data, builder.build(["z"]), **changes)
 
 
 def test_constants_and_their_scales(data):
     first = with_constant(data, [1, 2])
     assert between(data, first)["constants", "w"].a is None
-    assert between(first, data)["graph", "outputs"].a == "y, w"
+    assert between(first, data)["graph", "outputs"].a == "z"
     note = between(first, with_constant(data, [1, 9]))["constants", "w"].note
     assert note == "1 of 2 stored values differ, by at most 7"
     assert between(first, with_constant(data, [1, 2, 3]))["constants", "w"].b.startswith("3 bytes")
-    rescaled = between(first, with_constant(data, [1, 2], scales=(1.0, 2.0)))
+    rescaled = between(first, with_constant(data, [1, 2], scale=2.0))
     assert [key for key in rescaled if key[0] != "files"] == [("tensors", "w")]
-    with pytest.raises(InputError, match="lies outside"):
-        between(first, with_constant(data, [1, 2], offset=1))
+    with pytest.raises(RefusedError, match="lies outside"):
+        between(first, with_constant(data, [1, 2], **{"constants.bin": b"1"}))
+
+
+def test_a_change_shows_in_the_first_of_two_nodes_that_were_given_one_name(data):
+    def chain(first):
+        builder, codes = GraphBuilder("erf_mask"), Encoding(dtype="int8", scales=[1.0])
+        builder.input("x", [4], codes)
+        builder.node(first, ["x"], {"y": codes}, name="layer")
+        builder.node("Erf", ["y"], {"z": codes}, name="layer")
+        return with_graph(data, builder.build(["z"]))
+
+    assert between(chain("Tanh"), chain("Relu"))["nodes", "layer"].b == "y = Relu(x)"
 
 
 def test_nodes_tools_results_and_waivers(data):

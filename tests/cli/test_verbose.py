@@ -98,12 +98,12 @@ def test_after_a_calibration_each_line_is_still_logged_once(project):
 import logging
 from models import small_cnn
 from npuseal.frontends.onnx.calibration import calibrate
-from npuseal.frontends.onnx.source import Source
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.startup import configure_logging
 
 configure_logging(1)
 model, samples = small_cnn()
-calibrate(Source(model, "m.onnx"), {"image": samples}, "d.npz")
+calibrate(OnnxModel(model, "m.onnx"), {"image": samples}, "d.npz")
 logging.getLogger("npuseal.test").info("afterwards")
 """
     result = project.run(sys.executable, "-c", script, env={"PYTHONPATH": os.pathsep.join(sys.path)})

@@ -17,8 +17,8 @@ from npuseal import runtime
 from npuseal.errors import InputError, NpusealError, RefusedError
 from npuseal.frontends.onnx.calibration import calibrate
 from npuseal.frontends.onnx.part import take_part
-from npuseal.frontends.onnx.source import Source
-from npuseal.frontends.yaml.write import files_of, graph_of, write_folder
+from npuseal.frontends.onnx.source import OnnxModel
+from npuseal.frontends.yaml.write import graph_folder_files, graph_of, write_folder
 from npuseal.graph.oracle import Oracle
 from npuseal.project import Project
 from sketches import Sketch
@@ -58,7 +58,7 @@ def test_every_operation_comes_back_from_onnx_as_it_was(case):
         tensors = graph.select(node.inputs + node.outputs)
         codes = [graph.constant(each).tolist() for each in tensors if each.is_constant]
         attributes = {} if node.op == "Reshape" else node.attributes  # its 0 and -1 are worked out
-        return node.op, attributes, codes, [each.model_dump(exclude={"name", "offset"}) for each in tensors]
+        return node.op, attributes, codes, [each.model_dump(exclude={"name"}) for each in tensors]
 
     sketch = Sketch()
     graph = sketch.graph(CASES[case](sketch))
@@ -112,10 +112,14 @@ def test_one_refusal_names_every_node_and_attribute():
         imported(around(build))
     assert refusal.value.message.splitlines() == [
         "m.onnx: 3 of 4 nodes cannot be imported",
-        "Cos 'a': npuseal has no such operation",
-        "MaxPool 'b': ceil_mode: 1 is not supported",
-        "MaxPool 'b': dilations: [2, 2] is not supported",
-        "Add 'c': input 'c16': expected the output of a DequantizeLinear, found float32 from elsewhere",
+        "  1 Cos: npuseal has no such operation",
+        "      'a'",
+        "  1 MaxPool: ceil_mode: 1 is not supported",
+        "      'b'",
+        "  1 MaxPool: dilations: [2, 2] is not supported",
+        "      'b'",
+        "  1 Add: input 'c16': expected the output of a DequantizeLinear, found float32 from elsewhere",
+        "      'c'",
     ]
 
 
@@ -137,7 +141,7 @@ def per_channel(net, x, zero_points=(0, 0)):
         (around(lambda n, x: per_channel(n, x, (0, 1))), "zero points must be 0"),
         (around(lambda n, x: n.node("Tanh", x), dtype=np.int8, zero_point=0), "expected all uint8"),
         (around(lambda n, x: n.node("Tanh", x), opset=21, dtype=np.uint16), "found uint16"),
-        (around(lambda n, x: n.node("Tanh", n.node("Erf", x))), "Erf .*expected one quantisation"),
+        (around(lambda n, x: n.node("Tanh", n.node("Erf", x))), "Erf: .*expected one quantisation"),
         (around(lambda n, x: n.node("Tanh", x), shape=(1, "time")), "shape is not fixed"),
         (around(lambda n, x: n.node("Softmax", x), opset=11), "before opset 13"),
         (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), r"steps\[0\]: expected greater"),
@@ -193,13 +197,13 @@ def test_calibration_keeps_the_float_models_meaning(build):
     net = Net()
     model = net.model(build(net, net.input("x", [4, 6])))
     samples = np.float32(net.random.uniform(-1, 1, (8, 4, 6)))
-    graph, _ = imported(calibrate(Source(model, "m.onnx"), {"x": samples}, "d.npz"))
+    graph, _ = imported(calibrate(OnnxModel(model, "m.onnx"), {"x": samples}, "d.npz"))
     assert distance(graph, model, samples[0]) <= 3
 
 
 def test_a_part_of_a_float_model_may_end_before_a_relu():
     model, samples = small_cnn()
-    graph, _ = imported(calibrate(Source(model, "m.onnx"), {"image": samples}, "d.npz", ["stem"]), [], ["stem"])
+    graph, _ = imported(calibrate(OnnxModel(model, "m.onnx"), {"image": samples}, "d.npz", ["stem"]), [], ["stem"])
     assert [node.op for node in graph.nodes] == ["Conv"]
     assert graph.by_name["stem"].zero_point > 64
 
@@ -216,10 +220,11 @@ def test_a_part_of_a_float_model_may_end_before_a_relu():
 def test_wrong_samples_are_explained(change, message):
     model, samples = small_cnn()
     with pytest.raises(InputError, match=message):
-        calibrate(Source(model, "m.onnx"), change(samples), "d.npz")
+        calibrate(OnnxModel(model, "m.onnx"), change(samples), "d.npz")
 
 
 PIECES = ["{{ 7 }}", "{% if", "{#", "../", '"', "\\", ": ", " #", "null", "*a", "é", "😀", "\u2028", "\ue000", "\ue001"]
+PIECES += ["\n", "\r", "\0", "\x85", "\ufeff", "<<", "x" * 2000]
 
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=5).map("".join))
@@ -227,7 +232,7 @@ def test_names_stay_text(name):
     net = Net()
     constant = net.qdq(np.float32([1]), name=f"{name}c")
     model = net.model(net.qdq(net.node("Add", net.qdq(net.input(name, [4])), constant, name=f"{name}n"), name=name * 2))
-    contents = files_of(take_part(Source(model, "m.onnx")), 1)
+    contents = graph_folder_files(take_part(OnnxModel(model, "m.onnx"), "g").graph)
     (node,) = graph_of("g", contents).nodes
     assert (node.name, node.inputs, node.outputs) == (f"{name}n", (name, f"{name}c"), (name * 2,))
     assert all(re.fullmatch(r"\w[\w.-]*", file, re.ASCII) for file in contents)
@@ -241,7 +246,7 @@ def test_a_damaged_model_never_crashes_the_import(tmp_path_factory, place, bits)
     path = tmp_path_factory.getbasetemp() / "damaged.onnx"
     path.write_bytes(GOOD[:place] + bytes([GOOD[place] ^ bits]) + GOOD[place + 1 :])
     with contextlib.suppress(NpusealError):
-        assert imported(Source.read(path))[0].nodes
+        assert imported(OnnxModel.read(path))[0].nodes
 
 
 def test_the_command_writes_nothing_when_it_fails_and_never_overwrites(project):
@@ -249,7 +254,7 @@ def test_the_command_writes_nothing_when_it_fails_and_never_overwrites(project):
         project.write("m.onnx", model)
         return project.npuseal("onnx", "import", "m.onnx", "--name", name, status=status).output
 
-    assert "Cos 'cos'" in attempt(forked().SerializeToString(), "g", 1)
+    assert "1 Cos: npuseal has no such operation\n      'cos'" in attempt(forked().SerializeToString(), "g", 1)
     assert "--calibrate" in attempt(small_cnn()[0].SerializeToString(), "g", 2)
     assert "--name: expected" in attempt(GOOD, "../g", 2)
     assert not (project / "graphs").exists()
@@ -267,5 +272,6 @@ def test_a_failed_write_leaves_no_folder(tmp_path):
 def test_without_the_extra_help_works_and_import_says_what_to_install(project):
     script = "import sys; sys.modules['onnx'] = None; from npuseal.cli import main; main()"
     assert "import" in project.run(sys.executable, "-c", script, "onnx", "--help").stdout
+    project.write("m.onnx", GOOD)
     failure = project.run(sys.executable, "-c", script, "onnx", "import", "m.onnx", "--name", "g", status=3)
     assert "npuseal[onnx]" in failure.stderr

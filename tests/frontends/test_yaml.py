@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from graphs import ERF_MASK, graph_from, npy
 from npuseal.errors import InputError
 from npuseal.graph.arrays import parse_npy
-from npuseal.graph.oracle import Oracle, compare
+from npuseal.graph.comparison import compare
+from npuseal.graph.oracle import Oracle
 from npuseal.graph.vectors import standard_vectors, xorshift32
 
 

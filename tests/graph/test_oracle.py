@@ -34,20 +34,21 @@ def test_real_values_are_those_of_onnx_runtime(case):
     model, (node,) = model_of(graph), graph.nodes
     constants = {tensor.name: graph.constant(tensor) for tensor in graph.tensors if tensor.is_constant}
     for frame in frames(graph):
-        (expected,) = run(model, {name: np.float32(values) for name, values in frame.items()})
-        found = operation_of(node).evaluate(*(np.float64((constants | frame)[name]) for name in node.inputs))
-        assert found.shape == expected.shape
-        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+        reals = {name: np.float64(values) for name, values in (constants | frame).items()}
+        results = operation_of(node).results([reals.get(name) for name in node.inputs])
+        for found, expected in zip(results, run(model, {n: np.float32(v) for n, v in frame.items()}), strict=True):
+            assert found.shape == expected.shape
+            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize("case", CASES)
 def test_codes_are_those_of_onnx_runtime(case, dtype):
     graph = graph_of(case, dtype)
-    model, oracle, (output,) = model_of(graph), Oracle(graph), graph.select(graph.outputs)
+    model, oracle, output = model_of(graph), Oracle(graph), graph.by_name[graph.outputs[-1]]
     unrounded = next(node.input[0] for node in model.graph.node if output.name in node.output)
     model.graph.output.add(name=unrounded)
     for frame in frames(graph):
-        codes, reals = run(model, frame)
+        *_, codes, reals = run(model, frame)
         is_tie = np.abs(reals / output.scales[0] % 1 - 0.5) < 1e-3  # float32 and float64 may round these apart
         assert (np.abs(oracle(frame)[output.name] - codes.astype(int)) <= is_tie).all()

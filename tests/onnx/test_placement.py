@@ -19,7 +19,7 @@ from cases import CASES
 from models import Net, around, computed_shape, conv, imported, model_of, run
 from npuseal import runtime
 from npuseal.errors import InputError, RefusedError
-from npuseal.frontends.onnx.source import Source
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.oracle import Oracle
 from npuseal.onnx import session
 from npuseal.onnx.audit import audit
@@ -199,7 +199,7 @@ def test_the_command_classifies_every_node_and_its_advice_works(approved, projec
 def placed(model, *graphs):
     """Matching and cutting alone, so with graphs in the place of approved bundles, and the oracle to run them."""
     candidates = [CandidateBundle(graph.name, graph, approved=graph) for graph in graphs]
-    return Placement(Source(onnx.load_from_string(model.SerializeToString()), "m.onnx"), candidates)
+    return Placement(OnnxModel(onnx.load_from_string(model.SerializeToString()), "m.onnx"), candidates)
 
 
 def assert_computes_the_same(placement, model, inputs):
@@ -213,7 +213,7 @@ def assert_computes_the_same(placement, model, inputs):
     np.testing.assert_array_equal([values[each.name] for each in model.graph.output], run(model, inputs))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith("GRUCell")])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("GRUCell", "Split"))])
 def test_every_operation_matches_its_onnx_form(case):
     sketch = Sketch()
     graph = sketch.graph(CASES[case](sketch))

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 from bundles import DEFAULTS
 from graphs import ERF_MASK, graph_from
 from npuseal.backend import table
+from npuseal.backend.kernels import kernel_named
 from npuseal.backend.native.programs import SOURCES
-from npuseal.graph.ops import KERNELS
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
 
 SIM, GRAPH = DEFAULTS.target("sim"), graph_from()
 POLICIES = {name: DEFAULTS.policy(name) for name in ("compile", "run")}
-PARTS = {"compile": ["compile", "process", "vx", KERNELS["Erf"]], "run": ["run", "process", "npu", "sha256", "vx"]}
+PARTS = {"compile": ["compile", "process", "vx", kernel_named("Erf")], "run": ["run", "process", "npu", "sha256", "vx"]}
 AT_START = "\n__attribute__((constructor)) static void extra() { %s }\n"
 WITH_TIM_VX = '\n#include "kernel.h"\n#include "tim/vx/ops/nbg.h"\nusing namespace npuseal;'
 

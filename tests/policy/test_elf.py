@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from binaries import CROSS, NATIVE, compiled, target, without_section_headers
 from bundles import DEFAULTS
-from npuseal.build.built import read_built_graph
+from npuseal.build.outputs import read_graph
 from npuseal.errors import InputError
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
@@ -97,7 +97,7 @@ def original(built):
         (s["sh_offset"], s["sh_size"]) for s in file.iter_sections() if s["sh_size"] and s["sh_type"] != "SHT_NOBITS"
     ]
     policies = [DEFAULTS.policy(name) for name in ("hardening", "compile")]
-    return data, parts, policies, target(), read_built_graph(built / "build/sim/erf_mask")
+    return data, parts, policies, target(), read_graph(built / "build/sim/erf_mask")
 
 
 PATCHES = st.binary(min_size=1, max_size=4) | st.sampled_from(

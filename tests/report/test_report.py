@@ -15,10 +15,11 @@ from graphs import UNPINNED
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.execution.evidence import write_evidence
+from npuseal.graph.comparison import compare
 from npuseal.graph.model import Graph, Node, Tensor
-from npuseal.graph.oracle import compare
+from npuseal.graph.storage import graph_files
 from npuseal.report import drawing
-from npuseal.schema import canonical, sha256
+from npuseal.schema import sha256
 from npuseal.trust.evidence import Evidence
 from projects import Folder
 
@@ -180,7 +181,7 @@ def test_only_this_bundles_passes_on_a_device_lift_a_caveat(erf, tab):
 
 def test_the_page_agrees_with_approve_about_a_pin(erf, tab):
     data = (erf / "b.tar").read_bytes()
-    files = dict.fromkeys(("bin/compile", "policy/compile.json", "vectors/observed.bin"))
+    files = dict.fromkeys(("plan.json", "plan.bin", "bin/compile", "policy/compile.json", "vectors/observed.bin"))
     manifest = verified(data).bundle.manifest
     never_ran = Qualification(ran_on=None, reason="no simulator", vectors=manifest.qualification.vectors)
     erf.write("b.tar", resealed(resealed(data, files), origin="imported", qualification=never_ran))
@@ -199,12 +200,12 @@ def test_the_page_agrees_with_approve_about_a_pin(erf, tab):
 def test_errors_within_the_tolerance_are_counted(erf, tab):
     data = (erf / "b.tar").read_bytes()
     bundle = verified(data).bundle
-    graph, expected = bundle.graph.model_copy(update={"tolerance": 3}), bytes(bundle.member("vectors/expected.bin"))
+    graph, expected = bundle.graph.replace(tolerance=3), bytes(bundle.member("vectors/expected.bin"))
     observed = bytearray(expected)
     observed[0] += 1
     observed[481] += 3
     claim = bundle.manifest.qualification.model_copy(update={"comparison": compare(graph, expected, observed)})
-    files = {"graph.json": canonical(graph), "vectors/observed.bin": bytes(observed)}
+    files = graph_files(graph) | {"vectors/observed.bin": bytes(observed)}
     erf.write("b.tar", resealed(data, files, qualification=claim))
     tab.open(report(erf))
     assert "an error of 3 codes in every value. The largest seen is 3." in tab.text("#unproven")

@@ -18,6 +18,19 @@ def gru(s):
     return s.node("GRUCell", x, state, weights, recurrent, *biases, like=state, linear_before_reset=1)
 
 
+def gru_without_input_bias(s):
+    x, state = s.input(1, 12), s.input(1, 8, scale=1 / 128)
+    weights, recurrent = s.constant(24, 12), s.constant(24, 8)
+    bias = s.bias(24, state, recurrent)
+    return s.node("GRUCell", x, state, weights, recurrent, None, bias, like=state, linear_before_reset=1)
+
+
+def retyped(s):
+    x = s.input(300)
+    s.dtype = {"uint8": "int8", "int8": "uint8"}.get(s.dtype, s.dtype)
+    return s.node("Requantize", x)
+
+
 def moved(s, op, **attributes):
     return s.node(op, x := s.input(2, 3, 4, 5), like=x, **attributes)
 
@@ -55,5 +68,8 @@ CASES = {
     "Transpose": lambda s: moved(s, "Transpose", perm=[0, 2, 3, 1]),
     "Slice": lambda s: moved(s, "Slice", starts=[1, -4], ends=[3, 99], axes=[1, -1], steps=[1, 2]),
     "Concat": lambda s: s.node("Concat", s.input(2, 3, 4), s.input(2, 1, 4, scale=0.02), s.constant(2, 2, 4), axis=1),
+    "Split": lambda s: s.split(s.input(2, 7, 3), axis=1, split=[2, 1, 4]),
+    "Requantize": retyped,
     "GRUCell": gru,
+    "GRUCell-without-input-bias": gru_without_input_bias,
 }

@@ -6,8 +6,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from npuseal.frontends.onnx.part import take_part
-from npuseal.frontends.onnx.source import Source
-from npuseal.frontends.yaml.write import files_of, graph_of
+from npuseal.frontends.onnx.source import OnnxModel
+from npuseal.frontends.yaml.write import graph_folder_files, graph_of
 
 
 class Net:
@@ -60,9 +60,16 @@ def add_operation(net, node, inputs):
     """A graph's node as ONNX writes it."""
     attributes = {key: value for key, value in node.attributes.items() if value != []}
     if node.op == "GRUCell":
-        x, state, weights, recurrent, *biases = (net.node("Unsqueeze", each, [0]) for each in inputs)
+        zeros = np.zeros(3 * attributes["hidden_size"], np.float32)
+        x, state, weights, recurrent, *biases = (net.node("Unsqueeze", each or zeros, [0]) for each in inputs)
         steps = net.node("GRU", x, weights, recurrent, net.node("Concat", *biases, axis=1), "", state, **attributes)
         return net.node("Squeeze", steps, [0, 1])
+    if node.op == "Requantize":
+        return net.node("Identity", *inputs)
+    if node.op == "Split":
+        names, sizes = [f"piece{number}" for number in range(len(node.outputs))], net.constant(attributes.pop("split"))
+        net.nodes.append(helper.make_node("Split", [*inputs, sizes], names, **attributes))
+        return names
     if node.op == "Gemm":
         attributes |= {key: float(attributes[key]) for key in ("alpha", "beta")}
     moved = {"Clip": ("min", "max"), "Reshape": ("shape",), "Slice": ("starts", "ends", "axes", "steps")}
@@ -89,18 +96,19 @@ def model_of(graph):
         elif tensor.name in graph.inputs:
             reals[tensor.name] = convert("DequantizeLinear", tensor, net.input(tensor.name, tensor.shape, dtype))
     for node in graph.nodes:
-        (output,) = graph.select(node.outputs)
+        outputs = graph.select(node.outputs)
         if node.op == "GRUCell":
-            node = node.model_copy(update={"attributes": node.attributes | {"hidden_size": output.shape[1]}})  # noqa: PLW2901
-        result = add_operation(net, node, [reals[name] for name in node.inputs])
-        reals[output.name] = convert("DequantizeLinear", output, convert("QuantizeLinear", output, result, output.name))
+            node = node.model_copy(update={"attributes": node.attributes | {"hidden_size": outputs[0].shape[1]}})  # noqa: PLW2901
+        results = add_operation(net, node, [reals.get(name) for name in node.inputs])
+        for y, result in zip(outputs, [results] if isinstance(results, str) else results, strict=True):
+            reals[y.name] = convert("DequantizeLinear", y, convert("QuantizeLinear", y, result, y.name))
     return net.model(*graph.outputs)
 
 
 def imported(model, *ends):
-    source = model if isinstance(model, Source) else Source(model, "m.onnx")
-    part = take_part(source, *ends)
-    return graph_of("g", files_of(part, 1)), part.notes
+    source = model if isinstance(model, OnnxModel) else OnnxModel(model, "m.onnx")
+    part = take_part(source, "g", *ends)
+    return graph_of("g", graph_folder_files(part.graph)), part.notes
 
 
 def around(build, shape=(1, 2, 7, 6), opset=19, **output):

@@ -6,10 +6,14 @@ import numpy as np
 
 from bundles import DEFAULTS
 from graphs import graph_from, npy
+from npuseal.backend.equivalence import check_plan
+from npuseal.backend.lowerings import lower
 from npuseal.devices.device import Task
+from npuseal.graph.comparison import compare
 from npuseal.graph.model import Tensor
 from npuseal.graph.ops import OPERATIONS
-from npuseal.graph.oracle import Oracle, compare
+from npuseal.graph.oracle import Oracle
+from npuseal.graph.passes import run_passes
 from npuseal.graph.vectors import standard_vectors
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy import Subject, check
@@ -45,7 +49,7 @@ class Sketch:
 
     def node(self, op, *inputs, like=None, **attributes):
         """The output is quantised as `like` is, or else to cover its values."""
-        reals = OPERATIONS[op](**attributes).evaluate(*(self.reals[name] for name in inputs))
+        reals = OPERATIONS[op](**attributes).evaluate(*(self.reals.get(name) for name in inputs))
         low, high = min(reals.min(), -0.01), max(reals.max(), 0.01)
         scale = (high - low) / 251
         name = self._name(reals, self.types[like] if like else self._type(scale, round(-low / scale) - 126))
@@ -54,7 +58,16 @@ class Sketch:
         )
         return name
 
+    def split(self, x, **attributes):
+        names = [
+            self._name(piece, self.types[x]) for piece in OPERATIONS["Split"](**attributes).evaluate(self.reals[x])
+        ]
+        outputs = {name: self.types[name] for name in names}
+        self.definition["nodes"].append({"op": "Split", "inputs": [x], "outputs": outputs, "attributes": attributes})
+        return tuple(names)
+
     def text(self, *outputs, tolerance=1):
+        outputs = [name for each in outputs for name in ([each] if isinstance(each, str) else each)]
         return json.dumps(self.definition | {"outputs": outputs, "tolerance": tolerance}, indent=1)
 
     def graph(self, *outputs, tolerance=1):
@@ -83,7 +96,9 @@ def simulate(context, graph, target="sim"):
     """The build's own steps, with one compile and no files. Returns the comparison with the oracle."""
     target = DEFAULTS.target(target)
     programs, device, limits = context.programs(target), context.device(target), context.limits(graph, 6)
-    compiler = programs.compile_program(graph).binary
+    graph = run_passes(graph)
+    check_plan(plan := lower(graph), graph, "the plan")
+    compiler = programs.compile_program(graph, plan).binary
     check(DEFAULTS.policy("compile"), Subject(parse_elf(compiler, "compile"), target, graph)).require_pass("compile")
     outcome = device.execute(Task({"compile": compiler}, ["compile", "--a1"], limits, fetch=True))
     assert outcome.status == 0, (outcome.stdout + outcome.stderr).decode()

@@ -11,7 +11,7 @@ from nbg_files import TensorSpec, build_nbg
 from npuseal.backend.native.sdk import load_sdk
 from npuseal.bundle.libraries import check_library
 from npuseal.errors import InputError, RefusedError
-from npuseal.graph.oracle import compare
+from npuseal.graph.comparison import compare
 from npuseal.schema import sha256
 from npuseal.tools import Tool, require
 from npuseal.trust.evidence import Evidence, require_evidence

@@ -1,22 +1,24 @@
 """A graph in TIM-VX's terms: the tensors to create and the kernels to construct, in order.
 
-Axes run the other way there. `vendor_order` and `vendor_axis` are the only places that know.
+A bundle seals it as plan.json, and its constants as plan.bin, just as bin/compile holds them.
 """
 
-import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from npuseal.graph.model import WEIGHT_ALIGNMENT, Graph, Shape, Tensor
-from npuseal.schema import Bytes
+from pydantic import Field, StrictFloat, StrictInt, model_validator
+
+from npuseal.backend.kernel import Argument, Kernel
+from npuseal.graph.model import Graph, Shape, Tensor
+from npuseal.graph.storage import Packer, StoredTensor
+from npuseal.schema import Model, canonical
 
 T = TypeVar("T")
 Role = Literal["input", "output", "constant", "transient"]
-Argument = int | float | tuple[int, ...] | list[int]  # a tuple is a std::array, and a list a std::vector
 
 
 def vendor_order(values: Sequence[T]) -> tuple[T, ...]:
+    """TIM-VX counts axes from the innermost."""
     return tuple(reversed(values))
 
 
@@ -24,70 +26,81 @@ def vendor_axis(axis: int, rank: int) -> int:
     return rank - 1 - axis % rank
 
 
-def float_bits(value: float) -> int:
-    return int.from_bytes(struct.pack("<f", value), "little")
+class PlanTensor(StoredTensor):
+    """Its shape is in NumPy's order. One that only passes between the steps of a node has an empty name."""
+
+    role: Role
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """A constructor of tim::vx::ops. A parameter written `TYPE = VALUE` is fixed; the table gives the others."""
-
-    cpp_class: str
-    header: str
-    parameters: tuple[str, ...] = ()
-    variant: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.cpp_class + self.variant
+class Step(Model):
+    node: str  # the name of the graph's node that it is a part of
+    kernel: str
+    inputs: tuple[StrictInt, ...]  # indexes of the plan's tensors
+    outputs: tuple[StrictInt, ...]
+    arguments: dict[str, StrictInt | StrictFloat | tuple[StrictInt, ...]]
 
 
-@dataclass(frozen=True)
-class Step:
-    kernel: Kernel
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    arguments: tuple[int, ...]  # as 32-bit words
+class Plan(Model):
+    format: Literal[1] = 1
+    tensors: tuple[PlanTensor, ...]  # the inputs and the outputs come first: an NBG has them in order of creation
+    steps: tuple[Step, ...]
+    weights: Any = Field(default=b"", exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _has_its_tensors(self) -> "Plan":
+        if any(not 0 <= index < len(self.tensors) for step in self.steps for index in step.inputs + step.outputs):
+            raise ValueError("a step names a tensor that the plan does not have")
+        return self
+
+    def files(self) -> dict[str, bytes]:
+        return {"plan.json": canonical(self), "plan.bin": bytes(self.weights)}
+
+    def describe(self) -> str:
+        lines = [
+            f"%{index} {each.role} {each.name}".rstrip() + f": {each.load(None).describe()}"
+            for index, each in enumerate(self.tensors)
+        ]
+        for step in self.steps:
+            operands = [*(f"%{index}" for index in step.inputs), *(f"{k}={v}" for k, v in step.arguments.items())]
+            lines.append(f"{', '.join(f'%{index}' for index in step.outputs)} = {step.kernel}({', '.join(operands)})")
+        return "\n".join(lines)
 
 
-class Plan:
+class PlanBuilder:
     def __init__(self, graph: Graph) -> None:
-        self.tensors: list[tuple[Role, Tensor]] = []
-        self.steps: list[Step] = []
-        self.weights: Bytes = graph.weights  # and after them, any that the vendor needs laid out differently
-        self._graph = graph
-        self._indexes: dict[tuple[str, Shape, int | None], int] = {}
-        # An NBG's inputs and outputs are in the order of their creation, however they are bound.
+        self.node = ""  # the one that is being lowered
+        self._packer = Packer()
+        self._tensors: list[PlanTensor] = []
+        self._steps: list[Step] = []
+        self._indexes: dict[int, tuple[int, Tensor]] = {}  # by identity, as temporaries may be equal
         for tensor in graph.select(graph.inputs):
             self._index(tensor, "input")
         for tensor in graph.select(graph.outputs):
             self._index(tensor, "output")
 
-    def add(self, kernel: Kernel, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *arguments: Argument) -> None:
-        words: list[int] = []
-        for argument in arguments:
-            if isinstance(argument, list):
-                words.append(len(argument))
-            values = argument if isinstance(argument, list | tuple) else [argument]
-            words += [float_bits(value) if isinstance(value, float) else value & 0xFFFFFFFF for value in values]
-        indexes = [tuple(self._index(tensor) for tensor in some) for some in (inputs, outputs)]
-        self.steps.append(Step(kernel, indexes[0], indexes[1], tuple(words)))
+    def add(
+        self, kernel: Kernel, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **arguments: Argument
+    ) -> None:
+        """Inputs that are left out must be the last ones."""
+        list(kernel.words(arguments))  # a wrong type is refused here, where the lowering can be seen
+        reads, writes = (tuple(self._index(each) for each in some if each) for some in (inputs, outputs))
+        self._steps.append(Step(node=self.node, kernel=kernel.name, inputs=reads, outputs=writes, arguments=arguments))
 
     def temporary(self, like: Tensor, shape: Shape) -> Tensor:
-        """A tensor between two kernels of one node. No user's name holds a control character."""
-        tensor = like.model_copy(update={"name": f"\0{len(self.tensors)}", "shape": shape, "offset": None})
-        self._index(tensor)
-        return tensor
+        """A tensor between two steps of one node."""
+        return like.model_copy(update={"name": "", "shape": shape, "is_constant": False, "data": None})
 
-    def transposed(self, matrix: Tensor) -> Tensor:
-        offset = len(self.weights) + -len(self.weights) % WEIGHT_ALIGNMENT
-        self.weights = bytes(self.weights).ljust(offset, b"\0") + self._graph.constant(matrix).T.tobytes()
-        axis = None if matrix.axis is None else 1 - matrix.axis
-        return matrix.model_copy(update={"shape": matrix.shape[::-1], "axis": axis, "offset": offset})
+    def build(self) -> Plan:
+        return Plan(tensors=tuple(self._tensors), steps=tuple(self._steps), weights=bytes(self._packer.weights))
 
     def _index(self, tensor: Tensor, role: Role | None = None) -> int:
-        key = (tensor.name, tensor.shape, tensor.offset)  # a constant may be viewed in several ways
-        if key not in self._indexes:
-            self._indexes[key] = len(self.tensors)
-            self.tensors.append((role or ("constant" if tensor.is_constant else "transient"), tensor))
-        return self._indexes[key]
+        if id(tensor) not in self._indexes:
+            self._indexes[id(tensor)] = len(self._tensors), tensor
+            role = role or ("constant" if tensor.is_constant else "transient")
+            self._tensors.append(PlanTensor.model_construct(**dict(self._packer.store(tensor)), role=role))
+        return self._indexes[id(tensor)][0]
+
+
+def runner_plan(graph: Graph) -> Plan:
+    """A runner knows the graph's inputs and outputs, and nothing that lies between them."""
+    return PlanBuilder(graph).build()

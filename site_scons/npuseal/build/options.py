@@ -1,5 +1,6 @@
 """The KEY=VALUE arguments of a build. This module is light, as even a build with nothing to do reads it."""
 
+import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from npuseal.project import Project
 
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
+    "model": ("FILE", "a TFLite or ONNX model to build, under its file's name"),
+    "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
+    "tolerance": ("CODES", "the largest error allowed, in place of the graph's own (a model's is 1)"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
@@ -21,6 +25,7 @@ ARGUMENTS = {
     "sandbox": ("bwrap|docker", "what isolates vendor code (default: bwrap)"),
     "cache": ("DIR", "a cache of built files, which several machines may share"),
     "launcher": ("PROGRAM", "what starts the C++ compiler, such as ccache"),
+    "verbose": ("1|2", "1 logs each step; 2 also prints the graph after each pass, and the plan"),
     "image": ("PATH", "for `scons publish`: the folder or image to publish into"),
     "trust": ("FILE", "for `scons publish`: the trust file (default: policy/trust.json)"),
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
@@ -33,6 +38,9 @@ Pairs = tuple[tuple[str, str], ...]
 @dataclass(frozen=True, kw_only=True)
 class Options(Settings):
     graphs: tuple[str, ...] = ()
+    model: Path | None = None
+    calibrate: Path | None = None
+    tolerance: int | None = None
     targets: tuple[str, ...] = ("sim",)
     parameters: Pairs = ()
     image: Path | None = None
@@ -41,6 +49,19 @@ class Options(Settings):
     nbg: Path | None = None
     compiler: Path | None = None
     cache: Path | None = None
+    verbosity: int = 0
+
+    @property
+    def model_name(self) -> str | None:
+        """The model's file name without its suffix, with `_` for whatever a graph's name cannot have."""
+        if self.model is None:
+            return None
+        return re.sub(r"[^A-Za-z0-9_-]+", "_", self.model.stem).lstrip("_-")[:64] or "model"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of all that is to be built."""
+        return (*self.graphs, self.model_name) if self.model_name else self.graphs
 
 
 def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
@@ -58,6 +79,10 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
 
     options = Options(
         graphs=_names("graph", given.get("graph", ""), project.graphs()),
+        model=path("model"),
+        calibrate=path("calibrate"),
+        tolerance=_number(given, "tolerance", 0xFFFF),
+        verbosity=_number(given, "verbose", 2) or 0,
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
         limits=_limits(given),
@@ -82,10 +107,18 @@ def describe_options(project: Project) -> str:
     lines = [f"  {f'{key}={value}':28}{meaning}" for key, (value, meaning) in ARGUMENTS.items()]
     lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
     lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
-    return "\n".join(["Usage: scons [publish] graph=NAME [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""])
+    return "\n".join(
+        ["Usage: scons [publish] graph=NAME|model=FILE [KEY=VALUE...] [-j JOBS] [-c to clean]", "", *lines, ""]
+    )
 
 
 def _check_together(options: Options) -> None:
+    if options.calibrate and not options.model:
+        raise InputError("calibrate= goes with model=", "A graph's folder holds a graph that is already quantised.")
+    if options.parameters and options.model and not options.graphs:
+        raise InputError("param.KEY= goes with graph=", "A model has no parameters.")
+    if options.model_name in options.graphs:
+        raise InputError(f"model= and graph= would both be sealed as {options.model_name}", "Build one at a time.")
     if options.launcher and options.sandbox == "docker":
         raise InputError("launcher= names a program of this machine, which no container has", "Keep one of them.")
     if options.nbg and options.compiler:
@@ -94,6 +127,14 @@ def _check_together(options: Options) -> None:
         raise InputError(f"cache=: expected a folder, found a file at {options.cache}")
     if options.sdk and not options.sdk.is_dir():
         raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
+
+
+def _number(given: dict[str, str], key: str, most: int) -> int | None:
+    if (text := given.get(key)) is None:
+        return None
+    if not (re.fullmatch("[0-9]{1,9}", text) and int(text) <= most):
+        raise InputError(f"{key}=: expected a whole number from 0 to {most}, found {text!r}")
+    return int(text)
 
 
 def _program(name: str, folder: Path) -> str:
@@ -115,10 +156,10 @@ def _limits(given: dict[str, str]) -> Pairs:
 def _check_import(options: Options, project: Project) -> None:
     if options.nbg is None:
         raise InputError("nbg=: expected a file, found nothing", "Leave it out to compile the graph.")
-    if len(options.graphs) != 1 or len(options.targets) != 1:
-        found = f"found {len(options.graphs)} and {len(options.targets)}"
+    if len(options.names) != 1 or len(options.targets) != 1:
+        found = f"found {len(options.names)} and {len(options.targets)}"
         raise InputError(f"nbg=: expected one graph and one target, {found}", "An NBG is one graph for one chip.")
-    folder = project.root / "build" / options.targets[0] / options.graphs[0]
+    folder = project.root / "build" / options.targets[0] / options.names[0]
     if options.nbg.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"nbg=: {options.nbg} is in the folder that this build writes", "Copy it elsewhere first.")
 

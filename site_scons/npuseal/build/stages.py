@@ -1,218 +1,352 @@
-"""One graph for one target. Each stage reads earlier stages' files in build/TARGET/GRAPH, and writes its own."""
+"""The stages of a build, in order: what each reads, what it writes, what else it depends on, and what it does.
 
-from collections.abc import Mapping
+A stage imports what it needs when it runs, so that a build with nothing to do starts fast.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from npuseal import __version__, files, policy
-from npuseal.backend.native.programs import Program, ProgramBuilder, library_header
-from npuseal.build.built import read_built_graph
-from npuseal.build.compiler import choose_compiler
-from npuseal.build.layout import RUNS, VECTORS, Layout, sealed
-from npuseal.build.options import Options
-from npuseal.bundle.manifest import Claims, NbgFacts, Qualification
-from npuseal.bundle.members import binaries_of, header_of
-from npuseal.bundle.provenance import Tools, records
-from npuseal.bundle.seal import open_bundle, seal
-from npuseal.bundle.verify import verify
-from npuseal.devices.device import place_of
+from npuseal import __version__, files
+from npuseal.build import signatures as on
+from npuseal.build.build import Build
 from npuseal.errors import InputError, RefusedError, unknown
-from npuseal.execution import vendor
-from npuseal.execution.context import ExecutionContext
-from npuseal.execution.evidence import record_build
 from npuseal.execution.settings import VIRTUAL
-from npuseal.frontends.yaml.load import load_graph, load_vectors
-from npuseal.graph.model import Graph
-from npuseal.nbg.contract import check_import, check_nbg
-from npuseal.policy.elf import parse_elf
-from npuseal.project import Project
-from npuseal.schema import Bytes, Model, canonical, parse_json, sha256
-from npuseal.targets.target import Origin, Target
-from npuseal.text import format_facts, load_json
+from npuseal.text import format_facts, load_json, printable
 from npuseal.tools import BUILD_TOOLS
 
+if TYPE_CHECKING:
+    from npuseal.bundle.manifest import Claims, Qualification
+    from npuseal.targets.target import Origin
 
-class NbgRecord(Model):
-    origin: Origin
-    nbg: NbgFacts
+GRAPH = ("graph.json", "constants.bin")
+VECTORS = ("vectors/inputs.bin", "vectors/expected.bin")
+PLAN = ("plan.json", "plan.bin")
+COMPILER = ("bin/compile", "policy/compile.json")
+NBG = ("graph.nb", "nbg.json")
+RUNNER = ("bin/run", "policy/run.json")
+LIBRARY = ("{library}", "{header}", "policy/library.json")
+SEALED = ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *PLAN, *COMPILER, *RUNNER, *LIBRARY)
+COMPILE_RUNS, QUALIFY_RUNS = "runs/compile.json", "runs/qualify.json"  # where vendor code ran; never sealed
+
+CROSS_COMPILER = (on.target, on.sdk, on.cross_compiler)
+DEVICE = (on.target, on.sdk, on.tools, on.device)
+POLICY = (on.target, on.policies)
+
+Work = Callable[[Build], str | None]  # returns what to tell the user
+Condition = Callable[[Build], bool]
 
 
 @dataclass(frozen=True)
-class Stages:
-    project: Project
-    options: Options
-    layout: Layout
+class Stage:
+    work: Work
+    label: str
+    reads: tuple[str, ...]  # of these, the files that some stage of the build writes
+    writes: tuple[str, ...]
+    depends: tuple[Callable[[Build], object], ...]
+    when: Condition
+    is_shared: Condition  # through the cache
 
-    def define(self) -> None:
-        graph = load_graph(self.project, self.layout.graph, self.options.parameters, self.options.graphs)
-        vectors = load_vectors(self.project, graph)
-        self.write("graph.json", canonical(graph))
-        self.write("constants.bin", graph.weights)
-        self.write("vectors/names.json", canonical(vectors.names))
-        self.write("vectors/inputs.bin", vectors.inputs)
-        self.write("vectors/expected.bin", vectors.expected)
 
-    def build_compile(self) -> None:
-        if self.graph.is_contract:
-            raise InputError(
-                f"{self.graph.name} is a bare contract: it has no nodes to compile",
-                f"Give its NBG: scons graph={self.graph.name} target={self.layout.target} nbg=FILE",
-            )
-        self.write_program("compile", self.programs.compile_program(self.graph))
+STAGES: list[Stage] = []
 
-    def check_compile(self) -> None:
-        self.check_binary("compile")
 
-    def make_nbg(self) -> None:
-        self.context.require_runnable(self.target, has_sdk=bool(self.libraries))
-        device = choose_compiler(self.context, self.target, self.options.compiler)
-        logged, limits = vendor.LoggingDevice(device, self.path("logs")), self.context.limits(self.graph)
-        data = vendor.compile_twice(logged, self.checked_binary("compile"), limits, self.libraries)
-        self.write_nbg(data, f"the NBG from {device.description}", device.origin)
-        self.write(RUNS["compile"], canonical(logged.records))
+def _always(_: Build) -> bool:
+    return True
 
-    def import_nbg(self) -> None:
-        assert self.options.nbg is not None  # noqa: S101 - or this stage is not declared
-        data, source, targets = (
-            files.read(self.options.nbg),
-            self.project.show(self.options.nbg),
-            self.project.targets(),
+
+def _never(_: Build) -> bool:
+    return False
+
+
+def _compiles(build: Build) -> bool:
+    return not build.options.nbg
+
+
+def _is_simulated(build: Build) -> bool:
+    """What a live device did is never taken from elsewhere."""
+    return build.options.device == VIRTUAL
+
+
+def stage(
+    label: str,
+    *,
+    reads: Sequence[str] = (),
+    writes: Sequence[str],
+    depends: Sequence[Callable[[Build], object]] = (),
+    when: Condition = _always,
+    is_shared: Condition = _always,
+) -> Callable[[Work], Work]:
+    def declare(work: Work) -> Work:
+        STAGES.append(Stage(work, label, tuple(reads), tuple(writes), tuple(depends), when, is_shared))
+        return work
+
+    return declare
+
+
+def stages_of(build: Build) -> list[Stage]:
+    return [each for each in STAGES if each.when(build)]
+
+
+def written(build: Build, names: Sequence[str]) -> list[str]:
+    """Those of `names` that this build has. With an imported NBG, there is no plan and no compiler."""
+    made = {name for each in stages_of(build) for name in each.writes}
+    return [build.member(name) for name in names if name in made]
+
+
+@stage("graph", writes=(*GRAPH, *VECTORS, "vectors/names.json"), depends=[on.source])
+def define(build: Build) -> str | None:
+    from npuseal.frontends.models import import_model
+    from npuseal.frontends.yaml.load import load_graph, load_vectors
+    from npuseal.graph.passes import run_passes
+    from npuseal.graph.storage import graph_files
+    from npuseal.graph.user_vectors import all_vectors
+    from npuseal.schema import canonical
+
+    project, options, notes = build.project, build.options, []
+    if build.model:
+        imported = import_model(build.model, build.graph_name, calibrate=options.calibrate)
+        graph, notes = imported.graph, imported.notes
+    else:
+        graph = run_passes(load_graph(project, build.graph_name, options.parameters, options.graphs))
+    if options.tolerance is not None:
+        graph = graph.replace(tolerance=options.tolerance)
+    vectors = all_vectors(graph) if build.model else load_vectors(project, graph)
+    build.write(graph_files(graph))
+    build.write({"vectors/names.json": canonical(vectors.names)})
+    build.write({"vectors/inputs.bin": vectors.inputs, "vectors/expected.bin": vectors.expected})
+    return printable("\n".join(f"note: {note}" for note in notes))
+
+
+@stage("plan", reads=GRAPH, writes=PLAN, when=_compiles)
+def lower_graph(build: Build) -> None:
+    from npuseal.backend.equivalence import check_plan
+    from npuseal.backend.lowerings import lower
+
+    if build.graph.is_contract:
+        raise InputError(
+            f"{build.graph_name} is a bare contract: it has no nodes to compile",
+            f"Give its NBG: scons graph={build.graph_name} target={build.target_name} nbg=FILE",
         )
-        for name in sorted(self.graph.pins.keys() - targets.keys()):  # a misspelt pin would hold nothing
-            mistake = unknown("target", name, targets)
-            raise InputError(f"graphs/{self.graph.name}: pins: {mistake.message}", mistake.hint)
-        check_import(sha256(data), source, self.graph, self.target)
-        self.write_nbg(data, source, "imported")
-        self.write(RUNS["compile"], canonical({}))
+    check_plan(plan := lower(build.graph), build.graph, "the plan")
+    build.write(plan.files())
 
-    def build_run(self) -> None:
-        self.write_program("run", self.programs.runner(self.graph, self.read("graph.nb")))
 
-    def check_run(self) -> None:
-        self.check_binary("run", self.read("graph.nb"))
+@stage("c++", reads=(*GRAPH, *PLAN), writes=("bin/compile", "src/compile.cc"), depends=CROSS_COMPILER, when=_compiles)
+def build_compiler(build: Build) -> None:
+    build.write_program("compile", build.programs.compile_program(build.graph, build.plan))
 
-    def build_library(self) -> None:
-        self.write_program("library", self.programs.library(self.graph, self.read("graph.nb")))
-        self.write(header_of(self.graph.name), library_header(self.graph))
 
-    def check_library(self) -> None:
-        self.check_binary("library", self.read("graph.nb"))
+# No check is taken from the cache: what is run and sealed here is checked here.
+@stage(
+    "policy",
+    reads=(*GRAPH, *PLAN, "bin/compile"),
+    writes=["policy/compile.json"],
+    depends=POLICY,
+    when=_compiles,
+    is_shared=_never,
+)
+def check_compiler(build: Build) -> None:
+    _check_binary(build, "compile", None)
 
-    def qualify(self) -> None:
-        self.write(RUNS["qualify"], canonical({}))
-        observed, record = self.run_vectors(load_json(self.read("vectors/names.json"), "vectors/names.json"))
-        self.write("vectors/observed.bin", observed)
-        self.write("qualification.json", canonical(record))
 
-    def seal(self) -> str:
-        """Returns a summary for the user."""
-        shown = self.project.show(self.layout.bundle)
-        claims = Claims(
-            graph=self.layout.graph,
-            target=self.layout.target,
-            origin=self.made.origin,
-            linked_against="sdk" if self.libraries else "interface",
-            qualification=parse_json(Qualification, self.read("qualification.json"), "qualification.json"),
-            nbg=self.made.nbg,
-        )
-        members = {**{name: self.read(name) for name in sealed(self.layout.graph, self.options)}, **self.libraries}
-        if not claims.qualification.ran_on:
-            del members["vectors/observed.bin"]
-        tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
-        data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
-        bundle = verify(open_bundle(data, shown), self.target, self.project.policy, is_own=True).bundle
-        runs = {run: record for name in RUNS.values() for run, record in load_json(self.read(name), name).items()}
-        record_build(self.layout.bundle, bundle, runs)
-        files.write(self.layout.bundle, data)
-        facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": self.advice(claims, shown)}
-        return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
+@stage(
+    "compile",
+    reads=(*GRAPH, *COMPILER),
+    writes=(*NBG, COMPILE_RUNS),
+    depends=(*DEVICE, on.host_compiler),
+    when=_compiles,
+    is_shared=_is_simulated,
+)
+def compile_nbg(build: Build) -> None:
+    from npuseal.build.compiler import choose_compiler
+    from npuseal.execution import vendor
+    from npuseal.schema import canonical
 
-    def advice(self, claims: Claims, bundle: str) -> str:
-        if self.target.needs_sdk and not self.libraries:
-            return "build it with sdk=DIR: this bundle cannot be run or approved"
-        if not claims.qualification.vectors:
-            return f"add vectors to graphs/{claims.graph}/vectors and build again: until then it cannot be approved"
-        if self.target.needs_device_evidence or not claims.qualification.ran_on:
-            url = "URL" if self.options.device == VIRTUAL else self.options.device
-            return f"npuseal run {bundle} qualify --device {url}, then npuseal approve"
-        return f"npuseal approve {bundle} --key NAME.key, then npuseal publish"
+    build.context.require_runnable(build.target, has_sdk=bool(build.libraries))
+    device = vendor.LoggingDevice(
+        choose_compiler(build.context, build.target, build.options.compiler), build.path("logs")
+    )
+    data = vendor.compile_twice(
+        device, build.checked_binary("compile"), build.context.limits(build.graph), build.libraries
+    )
+    _write_nbg(build, data, f"the NBG from {device.device.description}", device.device.origin)
+    build.write({COMPILE_RUNS: canonical(device.records)})
 
-    def run_vectors(self, names: tuple[str, ...]) -> tuple[bytes, Qualification]:
-        """What cannot be run is recorded as such. What can be run must pass."""
-        is_simulated = self.options.device == VIRTUAL
-        if reason := vendor.obstacle(self.graph, self.target, self.made.nbg.version, names, is_simulated=is_simulated):
-            return b"", Qualification(ran_on=None, reason=reason, vectors=names)
-        self.context.require_runnable(self.target, has_sdk=bool(self.libraries))
-        logged = vendor.LoggingDevice(self.context.device(self.target), self.path("logs"))
-        members = {name: self.read(name) for name in ("graph.nb", *VECTORS)}
-        members |= {"bin/run": self.checked_binary("run"), **self.libraries}
-        limits = self.context.limits(self.graph, len(names))
-        try:
-            outcome, comparison = vendor.qualify(logged, self.graph, members, names, limits)
-        except vendor.UnknownChipError as error:
-            if self.made.origin != "imported":  # the simulator compiled it, so it could have run it
-                raise RefusedError(error.message) from None
-            return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
-        self.write(RUNS["qualify"], canonical(logged.records))
-        return outcome.stdout, Qualification(ran_on=place_of(logged.device), vectors=names, comparison=comparison)
 
-    def check_binary(self, name: str, nbg: bytes | None = None) -> None:
-        source = self.project.show(self.path(self.binaries[name]))
-        subject = policy.Subject(parse_elf(self.read(self.binaries[name]), source), self.target, self.graph, nbg)
-        report = policy.check(self.project.policy(name), subject)
-        report.require_pass(source)
-        self.write(f"policy/{name}.json", canonical(report))
+@stage(
+    "import",
+    reads=GRAPH,
+    writes=(*NBG, COMPILE_RUNS),
+    depends=(on.target, on.imported_nbg),
+    when=lambda build: not _compiles(build),
+)
+def import_nbg(build: Build) -> None:
+    from npuseal.nbg.contract import check_import
+    from npuseal.schema import sha256
 
-    def checked_binary(self, name: str) -> bytes:
-        """Only the very bytes that policy passed are ever run."""
-        binary, report = self.read(self.binaries[name]), f"policy/{name}.json"
-        if parse_json(policy.Report, self.read(report), report).binary_sha256 != sha256(binary):
-            raise RefusedError(f"{self.path(self.binaries[name])} changed after policy checked it", "Run `scons -c`.")
-        return binary
+    assert build.options.nbg is not None  # noqa: S101 - or this stage is not declared
+    data, source, targets = (
+        files.read(build.options.nbg),
+        build.project.show(build.options.nbg),
+        build.project.targets(),
+    )
+    for name in sorted(build.graph.pins.keys() - targets.keys()):  # a misspelt pin would hold nothing
+        mistake = unknown("target", name, targets)
+        raise InputError(f"graphs/{build.graph_name}: pins: {mistake.message}", mistake.hint)
+    check_import(sha256(data), source, build.graph, build.target)
+    _write_nbg(build, data, source, "imported")
+    build.write({COMPILE_RUNS: b"{}"})
 
-    @cached_property
-    def context(self) -> ExecutionContext:
-        return ExecutionContext(self.options, self.project.device_records)
 
-    @cached_property
-    def programs(self) -> ProgramBuilder:
-        return self.context.programs(self.target)
+@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc"), depends=CROSS_COMPILER)
+def build_runner(build: Build) -> None:
+    build.write_program("run", build.programs.runner(build.graph, build.read("graph.nb")))
 
-    @property
-    def binaries(self) -> dict[str, str]:
-        return binaries_of(self.layout.graph)
 
-    @property
-    def libraries(self) -> Mapping[str, bytes]:
-        return self.programs.sdk.shipped if self.options.sdk else {}
+@stage(
+    "policy", reads=(*GRAPH, *PLAN, "graph.nb", "bin/run"), writes=["policy/run.json"], depends=POLICY, is_shared=_never
+)
+def check_runner(build: Build) -> None:
+    _check_binary(build, "run", build.read("graph.nb"))
 
-    @cached_property
-    def target(self) -> Target:
-        return self.project.target(self.layout.target)
 
-    @cached_property
-    def graph(self) -> Graph:
-        return read_built_graph(self.layout.folder)
+@stage("c++", reads=(*GRAPH, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=CROSS_COMPILER)
+def build_library(build: Build) -> None:
+    from npuseal.backend.native.programs import library_header
 
-    @cached_property
-    def made(self) -> NbgRecord:
-        return parse_json(NbgRecord, self.read("nbg.json"), "nbg.json")
+    build.write_program("library", build.programs.library(build.graph, build.read("graph.nb")))
+    build.write({"{header}": library_header(build.graph)})
 
-    def path(self, name: str) -> Path:
-        return self.layout.folder / name
 
-    def read(self, name: str) -> bytes:
-        return files.read(self.path(name))
+@stage(
+    "policy",
+    reads=(*GRAPH, *PLAN, "graph.nb", "{library}"),
+    writes=["policy/library.json"],
+    depends=POLICY,
+    is_shared=_never,
+)
+def check_library(build: Build) -> None:
+    _check_binary(build, "library", build.read("graph.nb"))
 
-    def write(self, name: str, data: Bytes) -> None:
-        files.write(self.path(name), data)
 
-    def write_nbg(self, data: bytes, source: str, origin: Origin) -> None:
-        nbg = check_nbg(data, source, self.graph, self.target)
-        self.write("graph.nb", data)
-        self.write("nbg.json", canonical(NbgRecord(origin=origin, nbg=NbgFacts.of(nbg, sha256(data)))))
+@stage(
+    "qualify",
+    reads=("graph.json", *VECTORS, "vectors/names.json", *NBG, *RUNNER),
+    writes=("qualification.json", "vectors/observed.bin", QUALIFY_RUNS),
+    depends=DEVICE,
+    is_shared=_is_simulated,
+)
+def qualify(build: Build) -> None:
+    from npuseal.schema import canonical
 
-    def write_program(self, name: str, program: Program) -> None:
-        self.write(f"src/{name}.cc", program.source)
-        files.write(self.path(self.binaries[name]), program.binary, 0o755)
+    build.write({QUALIFY_RUNS: b"{}"})
+    observed, record = _run_vectors(build, load_json(build.read("vectors/names.json"), "vectors/names.json"))
+    build.write({"vectors/observed.bin": observed, "qualification.json": canonical(record)})
+
+
+# Never from the cache either, so whatever came from there is verified here.
+@stage(
+    "seal",
+    reads=(*SEALED, "nbg.json", "qualification.json", COMPILE_RUNS, QUALIFY_RUNS),
+    writes=["{bundle}"],
+    depends=(*POLICY, on.sdk, on.tools),
+    is_shared=_never,
+)
+def seal_bundle(build: Build) -> str:
+    from npuseal.bundle.provenance import Tools, records
+    from npuseal.bundle.seal import open_bundle, seal
+    from npuseal.bundle.verify import verify
+    from npuseal.execution.evidence import record_build
+    from npuseal.schema import sha256
+
+    shown, claims = build.project.show(build.bundle), _claims(build)
+    members = {**{name: build.read(name) for name in written(build, SEALED)}, **build.libraries}
+    if not claims.qualification.ran_on:
+        del members["vectors/observed.bin"]
+    tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
+    data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
+    bundle = verify(open_bundle(data, shown), build.target, build.project.policy, is_own=True).bundle
+    runs = [load_json(build.read(name), name) for name in (COMPILE_RUNS, QUALIFY_RUNS)]
+    record_build(build.bundle, bundle, runs[0] | runs[1])
+    files.write(build.bundle, data)
+    facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": _advice(build, claims, shown)}
+    return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
+
+
+def _check_binary(build: Build, name: str, nbg: bytes | None) -> None:
+    from npuseal import policy
+    from npuseal.policy.elf import parse_elf
+    from npuseal.schema import canonical
+
+    source = build.project.show(build.path(build.binaries[name]))
+    elf = parse_elf(build.read(build.binaries[name]), source)
+    report = policy.check(
+        build.project.policy(name), policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan)
+    )
+    report.require_pass(source)
+    build.write({f"policy/{name}.json": canonical(report)})
+
+
+def _write_nbg(build: Build, data: bytes, source: str, origin: "Origin") -> None:
+    from npuseal.build.outputs import NbgRecord
+    from npuseal.bundle.manifest import NbgFacts
+    from npuseal.nbg.contract import check_nbg
+    from npuseal.schema import canonical, sha256
+
+    facts = NbgFacts.of(check_nbg(data, source, build.graph, build.target), sha256(data))
+    build.write({"graph.nb": data, "nbg.json": canonical(NbgRecord(origin=origin, nbg=facts))})
+
+
+def _run_vectors(build: Build, names: tuple[str, ...]) -> "tuple[bytes, Qualification]":
+    """What cannot be run is recorded as such. What can be run must pass."""
+    from npuseal.build.outputs import NbgRecord
+    from npuseal.bundle.manifest import Qualification
+    from npuseal.devices.device import place_of
+    from npuseal.execution import vendor
+    from npuseal.schema import canonical
+
+    graph, context, made = build.graph, build.context, build.record(NbgRecord, "nbg.json")
+    if reason := vendor.obstacle(graph, build.target, made.nbg.version, names, is_simulated=_is_simulated(build)):
+        return b"", Qualification(ran_on=None, reason=reason, vectors=names)
+    context.require_runnable(build.target, has_sdk=bool(build.libraries))
+    device = vendor.LoggingDevice(context.device(build.target), build.path("logs"))
+    members = {name: build.read(name) for name in ("graph.nb", *VECTORS)}
+    members |= {"bin/run": build.checked_binary("run"), **build.libraries}
+    try:
+        outcome, comparison = vendor.qualify(device, graph, members, names, context.limits(graph, len(names)))
+    except vendor.UnknownChipError as error:
+        if made.origin != "imported":  # the simulator compiled it, so it could have run it
+            raise RefusedError(error.message) from None
+        return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
+    build.write({QUALIFY_RUNS: canonical(device.records)})
+    return outcome.stdout, Qualification(ran_on=place_of(device.device), vectors=names, comparison=comparison)
+
+
+def _claims(build: Build) -> "Claims":
+    from npuseal.backend.lookup import gets_table
+    from npuseal.backend.table import NEWEST_LAYOUT, TableFacts
+    from npuseal.build.outputs import NbgRecord
+    from npuseal.bundle.manifest import Claims, Qualification
+
+    made = build.record(NbgRecord, "nbg.json")
+    return Claims(
+        graph=build.graph_name,
+        target=build.target_name,
+        origin=made.origin,
+        linked_against="sdk" if build.libraries else "interface",
+        qualification=build.record(Qualification, "qualification.json"),
+        nbg=made.nbg,
+        tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
+    )
+
+
+def _advice(build: Build, claims: "Claims", bundle: str) -> str:
+    if build.target.needs_sdk and not build.libraries:
+        return "build it with sdk=DIR: this bundle cannot be run or approved"
+    if not claims.qualification.vectors:
+        return f"add vectors to graphs/{claims.graph}/vectors and build again: until then it cannot be approved"
+    if build.target.needs_device_evidence or not claims.qualification.ran_on:
+        url = "URL" if _is_simulated(build) else build.options.device
+        return f"npuseal run {bundle} qualify --device {url}, then npuseal approve"
+    return f"npuseal approve {bundle} --key NAME.key, then npuseal publish"

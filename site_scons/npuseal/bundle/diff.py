@@ -1,5 +1,6 @@
 """How two bundles differ. Neither need pass policy: that may be the very thing to explain."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ import numpy as np
 from npuseal import nbg, policy
 from npuseal.bundle.provenance import leaves, read_tools
 from npuseal.bundle.seal import Bundle
-from npuseal.graph.ops import check_stored
 from npuseal.nbg.layout import Type
 from npuseal.schema import Bytes, canonical, sha256
 
@@ -37,7 +37,7 @@ def differences(a: Bundle, b: Bundle) -> list[Difference]:
 
 
 def _manifest(bundle: Bundle) -> Facts:
-    fields = bundle.manifest.model_dump(mode="json", exclude={"files"})
+    fields = bundle.manifest.model_dump(mode="json", exclude={"files", "roles"})
     fields["nbg"] |= {name: f"{fields['nbg'][name]:#010x}" for name in ("version", "product")}
     fields["qualification"]["vectors"] = ", ".join(bundle.manifest.qualification.vectors)
     return ((path, str(value)) for path, value in leaves(fields) if value is not None)
@@ -64,18 +64,21 @@ def _nodes(bundle: Bundle) -> Facts:
 
 
 def _constants(bundle: Bundle) -> Facts:
-    graph = bundle.graph
-    check_stored(graph)
-    return ((each.name, _content(graph.constant(each).tobytes())) for each in graph.tensors if each.is_constant)
+    return ((each.name, _content(each.data)) for each in bundle.graph.constants)
 
 
 def _changed_values(a: Bundle, b: Bundle, name: str) -> str:
-    old, new = (bundle.graph.constant(bundle.graph.by_name[name]) for bundle in (a, b))
+    old, new = (bundle.graph.by_name[name].codes for bundle in (a, b))
     if (old.dtype, old.shape) != (new.dtype, new.shape):
         return ""
     changed = old != new
     largest = np.abs(old[changed].astype(np.float64) - new[changed]).max(initial=0)
     return f"{np.count_nonzero(changed):,} of {old.size:,} stored values differ, by at most {largest:g}"
+
+
+def _plan(bundle: Bundle) -> Facts:
+    for node, steps in itertools.groupby(bundle.plan.steps if bundle.plan else (), lambda step: step.node):
+        yield node, "; ".join(f"{step.kernel} {canonical(step.arguments).decode()}" for step in steps)
 
 
 def _nbg(bundle: Bundle) -> Facts:
@@ -125,6 +128,7 @@ SECTIONS: dict[str, Callable[[Bundle], Facts]] = {
     "tensors": _tensors,
     "nodes": _nodes,
     "constants": _constants,
+    "plan": _plan,
     "nbg": _nbg,
     "files": _files,
     "tools": _tools,

@@ -2,12 +2,16 @@
 
 from typing import Literal
 
-from npuseal.graph.oracle import Comparison
+from pydantic import Field, model_validator
+
+from npuseal.backend.table import TableFacts
+from npuseal.bundle.members import Role, role_of
+from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
 from npuseal.targets.target import Origin
 
-FORMAT = 1
+FORMAT = 2
 
 
 class NbgFacts(Model):
@@ -46,11 +50,23 @@ class Claims(Model):
     linked_against: Literal["interface", "sdk"]
     qualification: Qualification
     nbg: NbgFacts
+    tables: TableFacts | None = None  # format 1 has none
 
 
 class Manifest(Claims):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     files: dict[str, Sha256]
+    roles: dict[str, Role] = Field(default={})  # format 1 has none
+
+    @model_validator(mode="after")
+    def _fits_its_format(self) -> "Manifest":
+        is_first = self.format == 1
+        if set(self.roles) != (set() if is_first else set(self.files)) or (self.tables is None) != is_first:
+            raise ValueError("expected `tables` and a role for each file from format 2 on, and neither before")
+        return self
+
+    def role(self, name: str) -> Role:
+        return self.roles.get(name) or role_of(name, self.graph)
 
     def facts(self) -> dict[str, str]:
         """For people."""

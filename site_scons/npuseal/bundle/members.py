@@ -1,4 +1,24 @@
-"""The names that a graph's programs have, in a build, a bundle and an image."""
+"""The names that a bundle's files have, in a build, a bundle and an image, and what each is for."""
+
+from typing import Literal
+
+Role = Literal[
+    "nbg", "graph", "constants", "plan", "compiler", "runner", "library", "header", "sdk-library",
+    "vectors", "observed", "policy-report", "record",
+]  # fmt: skip
+FIXED_ROLES: dict[str, Role] = {
+    "graph.nb": "nbg",
+    "graph.json": "graph",
+    "constants.bin": "constants",
+    "plan.json": "plan",
+    "plan.bin": "plan",
+    "bin/compile": "compiler",
+    "bin/run": "runner",
+    "vectors/inputs.bin": "vectors",
+    "vectors/expected.bin": "vectors",
+    "vectors/observed.bin": "observed",
+}
+FOLDER_ROLES: dict[str, Role] = {"lib": "sdk-library", "include": "header", "policy": "policy-report"}
 
 
 def library_name(graph: str) -> str:
@@ -12,3 +32,9 @@ def header_of(graph: str) -> str:
 def binaries_of(graph: str) -> dict[str, str]:
     """By the name of their policy."""
     return {"compile": "bin/compile", "run": "bin/run", "library": f"lib/lib{library_name(graph)}.so"}
+
+
+def role_of(name: str, graph: str) -> Role:
+    if name == binaries_of(graph)["library"]:
+        return "library"
+    return FIXED_ROLES.get(name) or FOLDER_ROLES.get(name.rpartition("/")[0], "record")

@@ -1,8 +1,9 @@
 """provenance.json (SLSA v1) and sbom.json (CycloneDX 1.6). Neither says anything of the machine or the time.
 
-Both follow from the manifest and the tools' names, so a verifier writes them again and demands the same bytes.
+A verifier checks what they say of the bundle and its tools, and not how: another release may write them differently.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,14 @@ from npuseal.errors import InputError, RefusedError
 from npuseal.schema import Model, Sha256, canonical, validate
 from npuseal.text import load_json
 
+# Where each record states facts, by the paths that `leaves` gives. What stands elsewhere is the writer's own affair.
+FACTS = re.compile(
+    r"""_type | predicateType | subject\[.* | predicate\.buildDefinition\.(ex|in)ternalParameters\.
+        (graph|target|origin|linked_against|[\w.]+\.sha256)
+      | bomFormat | metadata\.component\.name | metadata\.tools\.components\[0]\.(name|version)
+      | components\[\d+]\.(name|version|scope|hashes\[0].*)""",
+    re.VERBOSE,
+)
 RECORDS = ("provenance.json", "sbom.json")
 
 
@@ -65,14 +74,17 @@ def check_records(bundle: Bundle) -> None:
             continue
         source = f"{bundle.source}: {name}"
         try:
-            wanted, found = (dict(leaves(load_json(data, source))) for data in (expected, bundle.member(name)))
-        except (InputError, RecursionError):
+            stated = load_json(bundle.member(name), source)
+            wanted, found = (dict(leaves(each)) for each in (load_json(expected, source), stated))
+            is_canonical = canonical(stated) == bundle.member(name)
+        except (InputError, RecursionError, ValueError):
             raise RefusedError(f"{source} is not valid JSON", ALTERED) from None
-        for path in wanted | found:
+        for path in filter(FACTS.fullmatch, wanted | found):
             if wanted.get(path) != found.get(path):
                 values = f"expected {wanted.get(path, 'nothing')}, found {found.get(path, 'nothing')!s:.80}"
                 raise RefusedError(f"{source} does not describe this bundle: {path}: {values}", ALTERED)
-        raise RefusedError(f"{source} is not canonical JSON", ALTERED)
+        if not is_canonical:
+            raise RefusedError(f"{source} is not canonical JSON", ALTERED)
 
 
 def leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:

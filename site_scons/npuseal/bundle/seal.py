@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from npuseal.bundle import archive
+from npuseal.backend.plan import Plan
+from npuseal.backend.table import TableFacts
+from npuseal.bundle import archive, format1
 from npuseal.bundle.manifest import FORMAT, Claims, Manifest
+from npuseal.bundle.members import header_of, role_of
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import OPERATIONS
+from npuseal.graph.storage import StoredGraph
 from npuseal.schema import Bytes, M, canonical, parse_json, sha256
 from npuseal.text import load_json
 
@@ -34,14 +38,42 @@ class Bundle:
 
     @cached_property
     def graph(self) -> Graph:
-        graph = self.record(Graph, "graph.json")
-        if strangers := sorted({node.op for node in graph.nodes} - set(OPERATIONS)):
+        """Validated. In an image, where constants.bin is not published, its constants have no values."""
+        is_unpublished = "constants.bin" in self.manifest.files and "constants.bin" not in self.members
+        stored, weights = self._stored, None if is_unpublished else self.member("constants.bin")
+        try:
+            return stored.load(weights, f"{self.source}: graph.json")
+        except InputError as error:
+            raise RefusedError(error.message, archive.ALTERED) from None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """What bin/compile was built from, if there is one."""
+        if "bin/compile" not in self.members or self.graph.is_contract:
+            return None
+        if self.manifest.format == 1:
+            return format1.plan(self._stored, self.member("constants.bin"))
+        return self.record(Plan, "plan.json").model_copy(update={"weights": self.member("plan.bin")})
+
+    @property
+    def tables(self) -> TableFacts:
+        return sealed_tables(self.manifest, self.members)
+
+    @cached_property
+    def _stored(self) -> StoredGraph:
+        stored = self.record(StoredGraph, "graph.json")
+        if strangers := sorted({node.op for node in stored.nodes} - set(OPERATIONS)):
             raise InputError(f"{self.source}: this npuseal does not know {', '.join(strangers)}", "Upgrade it.")
-        return graph.model_copy(update={"weights": self.member("constants.bin")})
+        return format1.with_unique_names(stored) if self.manifest.format == 1 else stored
+
+
+def sealed_tables(manifest: Manifest, members: Mapping[str, Bytes]) -> TableFacts:
+    return manifest.tables or format1.tables(members.get(header_of(manifest.graph), b""))
 
 
 def seal(claims: Claims, files: Mapping[str, Bytes]) -> bytes:
-    manifest = Manifest(**dict(claims), files={name: sha256(content) for name, content in files.items()})
+    hashes = {name: sha256(content) for name, content in files.items()}
+    manifest = Manifest(**dict(claims), files=hashes, roles={name: role_of(name, claims.graph) for name in files})
     members = {"manifest.json": canonical(manifest), **files}
     members["SHA256SUMS"] = checksums(manifest, members["manifest.json"])
     return b"".join(archive.pack({name: members[name] for name in _in_order(manifest)}))

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from npuseal import policy
+from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library
 from npuseal.bundle.manifest import NbgFacts
-from npuseal.bundle.members import binaries_of, header_of
+from npuseal.bundle.members import binaries_of, header_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import InputError, RefusedError
-from npuseal.graph.ops import check_stored
-from npuseal.graph.oracle import compare
+from npuseal.graph.comparison import compare
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.policy.elf import parse_elf
@@ -45,19 +45,20 @@ def verify(
         raise RefusedError(
             f"{source}: its origin is {manifest.origin}, but a bare contract cannot be compiled", ALTERED
         )
-    if set(bundle.members) != (expected := _expected_members(bundle)):
-        names = ", ".join(sorted(expected.symmetric_difference(bundle.members)))
-        raise RefusedError(f"{source}: these files are missing, or have no place in a bundle: {names}", ALTERED)
+    _check_members(bundle)
     policies = {
-        name: policy_named(name) for name, member in binaries_of(bundle.manifest.graph).items() if member in expected
+        name: policy_named(name)
+        for name, member in binaries_of(bundle.manifest.graph).items()
+        if member in bundle.members
     }
     try:
         if manifest.origin == "imported":
             check_import(manifest.files["graph.nb"], f"{source}: graph.nb", graph, target)
-        check_stored(graph)
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
+        if bundle.plan and manifest.format > 1:
+            check_plan(bundle.plan, graph, f"{source}: plan.json")
         for name in _libraries(bundle):
             check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
         reports = {name: _check_binary(bundle, target, name, rules, is_own=is_own) for name, rules in policies.items()}
@@ -66,6 +67,27 @@ def verify(
     _check_qualification(bundle)
     check_records(bundle)
     return Verified(bundle, target, nbg, reports)
+
+
+def subject_of(bundle: Bundle, member: str, target: Target) -> policy.Subject:
+    """A sealed binary, with all that was sealed for policy to hold it against."""
+    return policy.Subject(
+        parse_elf(bundle.member(member), f"{bundle.source}: {member}"),
+        target,
+        bundle.graph,
+        bundle.member("graph.nb"),
+        sealed_plan=bundle.plan,
+        sealed_tables=bundle.tables,
+    )
+
+
+def _check_members(bundle: Bundle) -> None:
+    manifest, source = bundle.manifest, bundle.source
+    if set(bundle.members) != (expected := _expected_members(bundle)):
+        names = ", ".join(sorted(expected.symmetric_difference(bundle.members)))
+        raise RefusedError(f"{source}: these files are missing, or have no place in a bundle: {names}", ALTERED)
+    if miscast := [name for name in manifest.files if manifest.role(name) != role_of(name, manifest.graph)]:
+        raise RefusedError(f"{source}: {miscast[0]} cannot have the role {manifest.role(miscast[0])}", ALTERED)
 
 
 def _libraries(bundle: Bundle) -> set[str]:
@@ -79,6 +101,8 @@ def _expected_members(bundle: Bundle) -> set[str]:
     names |= {"vectors/inputs.bin", "vectors/expected.bin", header_of(bundle.manifest.graph), *_libraries(bundle)}
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
+    if bundle.manifest.format > 1 and bundle.manifest.origin != "imported":
+        names |= {"plan.json", "plan.bin"}
     for name, member in binaries_of(bundle.manifest.graph).items():
         if name != "compile" or bundle.manifest.origin != "imported":
             names |= {member, f"policy/{name}.json"}
@@ -92,8 +116,7 @@ def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Polic
     passed = (bundle.manifest.files[member], rules.digest, "pass")
     if is_own and (sealed.binary_sha256, sealed.policy_sha256, sealed.verdict) == passed:
         return sealed
-    elf = parse_elf(bundle.member(member), source)
-    report = policy.check(rules, policy.Subject(elf, target, bundle.graph, bundle.member("graph.nb")))
+    report = policy.check(rules, subject_of(bundle, member, target))
     report.require_pass(source)
     if (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
         raise RefusedError(f"{bundle.source}: policy/{name}.json is no pass for this binary", ALTERED)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import keyword
 import sys
 
 import click
@@ -11,7 +12,7 @@ from npuseal.errors import NpusealError, to_npuseal_error, unknown
 from npuseal.startup import configure_logging, tune_startup
 from npuseal.text import format_facts, printable
 
-# Subcommand: the module that holds a function of that name.
+# Subcommand: the module that holds a function of that name, with `_` after a keyword.
 COMMANDS = {
     "init": "project",
     "build": "project",
@@ -19,6 +20,7 @@ COMMANDS = {
     "tools": "tools",
     "graphs": "project",
     "targets": "project",
+    "import": "models",
     "onnx": "onnx",
     "sdk": "sdk",
     "device": "device",
@@ -62,7 +64,7 @@ VERBOSE = click.Option(
     count=True,
     expose_value=False,
     callback=_add_verbosity,
-    help="Log each step to standard error; -vv adds command lines.",
+    help="Log each step to standard error; -vv adds command lines, and the graph after each pass.",
 )
 
 
@@ -82,7 +84,9 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
             ctx.fail(str(unknown("command", cmd_name, COMMANDS)))
-        command: click.Command = getattr(importlib.import_module(f".{COMMANDS[cmd_name]}", __name__), cmd_name)
+        command: click.Command = getattr(
+            importlib.import_module(f".{COMMANDS[cmd_name]}", __name__), cmd_name + "_" * keyword.iskeyword(cmd_name)
+        )
         _accept_verbose(command)
         return command
 

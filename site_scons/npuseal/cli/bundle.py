@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 
 from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli.options import PATH
 from npuseal.project import Project
 
 
 @click.command()
-@click.argument("bundle", type=click.Path(path_type=Path))
+@click.argument("bundle", type=PATH)
 @json_option
 def verify(bundle: Path, as_json: bool) -> None:
     """Repeat every static check from a bundle's bytes."""

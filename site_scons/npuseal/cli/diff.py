@@ -10,11 +10,12 @@ from npuseal import files
 from npuseal.bundle.diff import Difference, differences
 from npuseal.bundle.seal import open_bundle
 from npuseal.cli import json_option, print_facts, print_json
+from npuseal.cli.options import PATH
 
 
 @click.command()
-@click.argument("a", type=click.Path(path_type=Path))
-@click.argument("b", type=click.Path(path_type=Path))
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @json_option
 def diff(a: Path, b: Path, as_json: bool) -> None:
     """Explain how two bundles differ.

@@ -1,6 +1,5 @@
 """`npuseal nbg`: check one compiled graph and say what is in it."""
 
-import os
 import shlex
 import sys
 from collections import Counter
@@ -11,21 +10,21 @@ import click
 
 from npuseal import files
 from npuseal.cli import json_option, print_json
-from npuseal.errors import InputError
+from npuseal.cli.options import PATH
 from npuseal.nbg import Nbg, Tensor, examine
-from npuseal.project import GRAPH_FILE, Project
+from npuseal.project import Project
 from npuseal.text import printable
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=PATH)
 @click.option("--to-graph", "name", metavar="NAME", help="Write its inputs and outputs as the contract graphs/NAME.")
 @json_option
 def nbg(file: Path, name: str | None, as_json: bool) -> None:
     """Check a compiled graph (NBG) and describe it."""
     data = files.read(file)
     parsed, refusal = examine(data, str(file))
-    advice = "" if name is None else _to_graph(Project.here(), name, data, file, parsed)
+    advice = "" if name is None else _to_graph(Project.here(), name, data, file)
     if as_json:
         print_json(parsed.describe())
     else:
@@ -39,27 +38,11 @@ def nbg(file: Path, name: str | None, as_json: bool) -> None:
         sys.exit(refusal.exit_status)
 
 
-def _to_graph(project: Project, name: str, data: bytes, file: Path, parsed: Nbg) -> str:
+def _to_graph(project: Project, name: str, data: bytes, file: Path) -> str:
     """Returns what to do next."""
-    from npuseal.frontends.yaml.parse import parse_graph
-    from npuseal.frontends.yaml.render import render
-    from npuseal.nbg.contract import write_contract
+    from npuseal.frontends.contract import write_contract
 
-    path, text = project.root / "graphs" / name / GRAPH_FILE, write_contract(data, str(file)).encode()
-    if name == "all":
-        raise InputError("graph=all means every graph", "Choose another name; nothing was written.")
-    if name in project.graphs() or os.path.lexists(path):
-        raise InputError(f"there is already a graph named {name}", "Choose another name; nothing was written.")
-    try:  # this holds the name to its rules, too
-        parse_graph(name, render(lambda _: text, f"graphs/{name}", GRAPH_FILE, {}), lambda _: b"")
-    except InputError as error:
-        raise InputError(f"{file} gives no valid graph named {name!r}: {error.message}", error.hint) from None
-    fitting = [
-        target.name
-        for target in map(project.target, project.targets())
-        if target.chip.customer_id == parsed.product and parsed.version in target.nbg_versions
-    ]
-    files.write(path, text)
+    path, fitting = write_contract(project, name, data, str(file))
     targets = f"It fits: {', '.join(fitting)}." if fitting else "No target has its product and version; add one."
     command = shlex.join(["scons", f"graph={name}", f"target={fitting[0] if fitting else 'TARGET'}", f"nbg={file}"])
     return f"Wrote {project.show(path)}. {targets}\nPut test vectors in graphs/{name}/vectors/*.npz, then: {command}"

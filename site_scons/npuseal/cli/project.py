@@ -81,7 +81,7 @@ def graphs(as_json: bool) -> None:
         facts: dict[str, str] = {}
         for kind, names in (("input", graph.inputs), ("output", graph.outputs)):
             tensors = graph.select(names)
-            fields[f"{kind}s"] = [tensor.model_dump(mode="json", exclude={"axis", "offset"}) for tensor in tensors]
+            fields[f"{kind}s"] = [tensor.model_dump(mode="json", exclude={"axis", "is_constant"}) for tensor in tensors]
             facts |= {f"{kind} {tensor.name}": tensor.describe() for tensor in tensors}
         nodes = ", ".join(f"{count} {op}" for op, count in operations.items()) or "none: a contract, for nbg=FILE"
         return fields, facts | {"nodes": nodes, "tolerance": str(graph.tolerance), "folder": folder}

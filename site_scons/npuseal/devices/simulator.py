@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from npuseal.backend.lowerings import used_kernels
 from npuseal.backend.native.programs import SOURCES
 from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
-from npuseal.graph.ops import KERNELS
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
 from npuseal.tools import Tool, built_once, require
@@ -108,10 +108,10 @@ class SimulatorFiles:
     @functools.cached_property
     def _sources(self) -> str:
         own = fingerprint([Path(__file__), *files_under(BRIDGE), SOURCES / "words.h", SOURCES / "guarded.h"])
-        return sha256(f"{own} {Tool.TIM_VX_SDK.pin} {list(KERNELS.values())}".encode())
+        return sha256(f"{own} {Tool.TIM_VX_SDK.pin} {[(k.name, k.parameters) for k in used_kernels()]}".encode())
 
     def _bridge(self, compiler: Compiler, end: str, flags: list[str]) -> bytes:
-        constructors = list({kernel.cpp_class: kernel for kernel in KERNELS.values()}.values())
+        constructors = list({kernel.cpp_class: kernel for kernel in used_kernels()}.values())
         inputs: dict[str, Bytes | Path] = {
             "bridge": BRIDGE,
             "src": SOURCES,

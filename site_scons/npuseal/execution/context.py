@@ -13,7 +13,7 @@ from npuseal.devices.virtual import VirtualDevice
 from npuseal.errors import BlockedError
 from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.graph.model import Graph
-from npuseal.graph.ops import timeouts
+from npuseal.graph.timeouts import timeouts
 from npuseal.sandbox import Bubblewrap, Docker, Engine, Limits, Sandbox
 from npuseal.targets.target import Target
 from npuseal.tools import Tool

@@ -10,11 +10,13 @@ import numpy as np
 
 from npuseal.backend.lookup import lookup_table
 from npuseal.bundle.manifest import Manifest
+from npuseal.bundle.seal import sealed_tables
 from npuseal.errors import InputError
 from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
+from npuseal.graph.comparison import Comparison
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
-from npuseal.graph.oracle import Comparison, Oracle
+from npuseal.graph.oracle import Oracle
 from npuseal.graph.vectors import xorshift32
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
@@ -82,7 +84,8 @@ class Modes:
     def bench(self, frames: int) -> Result:
         frames += 1 + readings.WARM_UP
         inputs = self.subject.random_frames(frames)
-        table = lookup_table(self.subject.graph) if self.subject.has_oracle else b""
+        has_table = sealed_tables(self.subject.manifest, self.subject.members).has_cpu_table
+        table = lookup_table(self.subject.graph) if has_table and self.subject.has_oracle else b""
         outcome, outputs, numbers = self._run_with_readings("bench", frames, struct.pack("<I", len(table)) + table)
         return Result(outcome, self._compare(inputs, outputs), *readings.judge_bench(numbers, has_cpu_path=bool(table)))
 

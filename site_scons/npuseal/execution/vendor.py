@@ -11,8 +11,8 @@ from pathlib import Path
 from npuseal import files
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
+from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import Graph
-from npuseal.graph.oracle import Comparison, compare
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
@@ -136,7 +136,8 @@ def require_agreement(
         vector = f"That frame is the vector {names[first.frame]!r}. " if names else ""
         raise WrongResultsError(
             f"{graph.name} on {device.description} disagrees with {reference}: {comparison.describe()}",
-            f"{vector}The graph's tolerance is {graph.tolerance}; raise it only if the product can bear that error.",
+            f"{vector}The graph's tolerance is {graph.tolerance}; raise it (in its file, or with tolerance=N) "
+            "only if the product can bear that error.",
         )
     return comparison
 

@@ -1,13 +1,14 @@
-"""The normalised graph: every shape known, every default filled in. A bundle stores it as graph.json."""
+"""Tensors, nodes and graphs. They are frozen values: a builder makes them, and a pass makes new ones."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field
 
 from npuseal.schema import Bytes, Model, Name, Sha256
 
@@ -16,8 +17,9 @@ Arrays = Mapping[str, Array]
 Shape = tuple[int, ...]
 
 MAX_RANK = 6
-WEIGHT_ALIGNMENT = 16
 MAX_TENSOR_BYTES = 1 << 30
+MAX_NODES = 10_000
+OMITTED = ""  # in place of a node's optional input, as in ONNX
 
 
 def _as_float32(scale: float) -> float:
@@ -30,41 +32,79 @@ DType = Literal["uint8", "int8", "int16", "int32", "float16", "float32"]
 Quantisation = Literal["none", "affine", "fixed_point"]
 Position = Annotated[int, Field(strict=True, ge=-128, le=127)]
 Scale = Annotated[float, Field(strict=True), AfterValidator(_as_float32)]
-Size = Annotated[int, Field(strict=True, ge=1, le=MAX_TENSOR_BYTES)]
-TensorName = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
 
 
-class Tensor(Model):
-    name: TensorName
+class Encoding(Model):
+    """How a tensor stores real numbers: real = (code - zero_point) * scale, for an integer type.
+
+    Attributes:
+        dtype: `uint8`, `int8` or `float16`; `int32` or `float32` for a bias.
+        scales: One for the tensor, or one for each channel of `axis`; none for a float. They are rounded to float32.
+        zero_point: The code that stands for 0.
+        position: In place of scales, for a contract's fixed-point tensor: real = code / 2**position.
+        axis: Where a constant's channels are, if it has a scale for each.
+
+    """
+
     dtype: DType
-    shape: Annotated[tuple[Size, ...], Field(min_length=1, max_length=MAX_RANK)]
-    scales: tuple[Scale, ...] = ()  # if affine: one, or one for each channel of `axis`
+    scales: tuple[Scale, ...] = ()
     zero_point: int = 0
-    position: Position | None = None  # if fixed point: real = code / 2**position
+    position: Position | None = None
     axis: int | None = None
-    offset: int | None = None  # of a constant's bytes in the graph's `weights`
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
-
-    @property
-    def is_constant(self) -> bool:
-        return self.offset is not None
 
     @property
     def is_float(self) -> bool:
+        """Whether the codes are floating-point numbers, and so the real numbers themselves."""
         return self.dtype.startswith("float")
 
     @property
     def quantisation(self) -> Quantisation:
+        """`affine` with scales, `fixed_point` with a position, and otherwise `none`."""
         return "fixed_point" if self.position is not None else "affine" if self.scales else "none"
 
+    @property
+    def encoding(self) -> "Encoding":
+        """These five attributes alone, to compare tensors by or to give to another."""
+        return Encoding.model_construct(**{field: getattr(self, field) for field in Encoding.model_fields})
+
+
+class Tensor(Encoding):
+    """A named array of fixed shape, with the attributes of its `Encoding`.
+
+    Attributes:
+        name: Any text, unique among the graph's tensors.
+        shape: In NumPy's order.
+        is_constant: Whether its values are fixed in the graph.
+        data: A constant's bytes. None in a published graph, whose constants are only inside the NBG.
+
+    """
+
+    name: str
+    shape: Shape
+    is_constant: bool = False
+    data: Any = Field(default=None, exclude=True, repr=False)
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The number of bytes that they take."""
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def codes(self) -> Array:
+        """A constant's stored values, read-only."""
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    def holding(self, codes: Array, **changes: object) -> "Tensor":
+        """Return a constant like this tensor, with the shape and values of `codes` and any other `changes`."""
+        return self.model_copy(update={"shape": codes.shape, "is_constant": True, "data": codes.tobytes(), **changes})
+
     def describe(self) -> str:
+        """Return its type, shape and quantisation in one line, for people."""
         text = f"{self.dtype}{list(self.shape)}"
         if self.position is not None:
             return f"{text}, fixed point at position {self.position}"
@@ -73,9 +113,14 @@ class Tensor(Model):
         return f"{text}, scale {np.float32(self.scales[0])!s}, zero point {self.zero_point}" if self.scales else text
 
     def dequantise(self, codes: Array) -> Array:
-        return (codes.astype(np.float64) - self.zero_point) * self._step
+        """Return the real numbers, in float64, that `codes` stand for. They may have a leading frame axis."""
+        reals = np.array(codes, np.float64)
+        reals -= self.zero_point
+        reals *= self._step
+        return reals
 
     def quantise(self, reals: Array) -> Array:
+        """Return the codes nearest to `reals`. Ties go to the even code, and what is out of range to the last."""
         if self.is_float:
             limit = np.finfo(self.dtype).max
             return np.asarray(np.clip(reals, -limit, limit), self.dtype)
@@ -90,63 +135,132 @@ class Tensor(Model):
 
 
 class Node(Model):
-    name: TensorName
+    """One operation applied to named tensors.
+
+    Attributes:
+        name: Any text, unique among the graph's nodes.
+        op: The operation's name, which is ONNX's where ONNX has it.
+        inputs: Names of tensors. An empty name stands for an optional input that is left out.
+        outputs: Names of the tensors that it computes.
+        attributes: The operation's settings, with every default filled in.
+
+    """
+
+    name: str
     op: str
-    inputs: tuple[TensorName, ...]
-    outputs: tuple[TensorName, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
     attributes: dict[str, Any]
+
+    def describe(self) -> str:
+        """Return it as a call, such as `y = Softmax(x, axis=-1)`."""
+        arguments = [*(name or "-" for name in self.inputs), *(f"{k}={v}" for k, v in self.attributes.items())]
+        return f"{', '.join(self.outputs)} = {self.op}({', '.join(arguments)})"
 
 
 class Graph(Model):
-    format: Literal[1] = 1
+    """A network with every shape known. Make one with `GraphBuilder` or `import_model`.
+
+    Attributes:
+        name: What its folder, bundle and library are named after.
+        tensors: Its inputs, constants and computed tensors.
+        nodes: Each comes after those that it reads from.
+        inputs: Names of tensors, in the order in which a frame holds them.
+        outputs: Likewise.
+        tolerance: The largest error that a run may show, in codes.
+        pins: For a target's name, the SHA-256 of the only NBG that may be imported for it.
+
+    """
+
     name: Name
     tensors: tuple[Tensor, ...]
-    nodes: tuple[Node, ...]  # each after those that it reads from
-    inputs: tuple[TensorName, ...]
-    outputs: tuple[TensorName, ...]
-    tolerance: int
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    tolerance: int = 0
     pins: dict[Name, Sha256] = Field(default={})
-    # Every constant's bytes, end to end. They are stored beside the JSON, as constants.bin.
-    weights: Any = Field(default=b"", exclude=True, repr=False)
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> "Graph":
-        used = {*self.inputs, *self.outputs, *(name for node in self.nodes for name in node.inputs + node.outputs)}
-        if used != set(self.by_name) or len(used) != len(self.tensors) or not (self.inputs and self.outputs):
-            raise ValueError("expected inputs, outputs, and one definition of each tensor that is used")
-        if self.nodes and any(not tensor.is_float and tensor.quantisation != "affine" for tensor in self.tensors):
-            raise ValueError("expected a scale for each integer tensor of a graph that has nodes")
-        return self
 
     @property
     def is_contract(self) -> bool:
-        """It says what goes into an NBG made elsewhere and what comes out, and nothing of what lies between."""
+        """Whether it has no nodes, and says only what goes into an NBG made elsewhere and what comes out."""
         return not self.nodes
 
-    @cached_property
-    def by_name(self) -> dict[str, Tensor]:
-        return {tensor.name: tensor for tensor in self.tensors}
+    @property
+    def constants(self) -> list[Tensor]:
+        """The tensors whose values are fixed."""
+        return [tensor for tensor in self.tensors if tensor.is_constant]
 
     @property
     def lacks_weights(self) -> bool:
-        """As in an image, which holds them only inside the NBG."""
-        return not self.weights and any(tensor.is_constant for tensor in self.tensors)
+        """Whether its constants' values are missing, as in an image, which holds them only inside the NBG."""
+        return any(tensor.data is None for tensor in self.constants)
+
+    @cached_property
+    def by_name(self) -> dict[str, Tensor]:
+        """Each tensor."""
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        """For each computed tensor's name, the node that computes it."""
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """For each tensor's name, the nodes that read it."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                readers[name].append(node)
+        return {name: readers[name] for name in self.by_name}
 
     def select(self, names: Sequence[str]) -> list[Tensor]:
-        return [self.by_name[name] for name in names]
+        """Return the tensors that have these `names`, passing over any input that is left out."""
+        return [self.by_name[name] for name in names if name != OMITTED]
+
+    def operands(self, node: Node) -> list[Tensor | None]:
+        """Return the inputs of `node` by position, with None for one that is left out."""
+        return [None if name == OMITTED else self.by_name[name] for name in node.inputs]
 
     def constant(self, tensor: Tensor) -> Array:
-        return np.frombuffer(self.weights, tensor.dtype, tensor.size, tensor.offset or 0).reshape(tensor.shape)
+        """Return the stored values of `tensor`, one of its constants."""
+        return tensor.codes
+
+    def replace(self, **changes: object) -> "Graph":
+        """Return a graph whose attributes are as in `changes`. It is not validated."""
+        fields: dict[str, Any] = {field: getattr(self, field) for field in Graph.model_fields} | changes
+        return Graph.model_construct(**fields)
+
+    def renamed(self, names: Mapping[str, str]) -> "Graph":
+        """Return a graph in which each tensor that is a key of `names` has the name given there."""
+
+        def new(old: Sequence[str]) -> tuple[str, ...]:
+            return tuple(names.get(name, name) for name in old)
+
+        return self.replace(
+            tensors=tuple(t.model_copy(update={"name": names.get(t.name, t.name)}) for t in self.tensors),
+            nodes=tuple(n.model_copy(update={"inputs": new(n.inputs), "outputs": new(n.outputs)}) for n in self.nodes),
+            inputs=new(self.inputs),
+            outputs=new(self.outputs),
+        )
+
+    def describe(self) -> str:
+        """Return a listing for people: its inputs, each node with its results, and its outputs."""
+        lines = [f"input {tensor.name}: {tensor.describe()}" for tensor in self.select(self.inputs)]
+        lines += [f"{n.describe()}: {'; '.join(t.describe() for t in self.select(n.outputs))}" for n in self.nodes]
+        return "\n".join([*lines, *(f"output {name}" for name in self.outputs)])
 
     def frame_bytes(self, names: Sequence[str]) -> int:
+        """Return the size of a frame that holds the tensors `names`, such as `graph.inputs`."""
         return sum(tensor.nbytes for tensor in self.select(names))
 
     def pack(self, names: Sequence[str], frames: Arrays) -> bytes:
-        """Arrays with a leading frame axis as the runner streams them: in each frame, tensor after tensor."""
+        """Return `frames`, arrays with a leading frame axis, as the runner takes them, in the order of `names`."""
         rows = [np.ascontiguousarray(frames[name]).reshape(len(frames[name]), -1).view(np.uint8) for name in names]
         return np.concatenate(rows, axis=1).tobytes()
 
     def unpack(self, names: Sequence[str], data: Bytes) -> dict[str, Array]:
+        """Return the arrays of `names` that `pack` made `data` from. It must be whole frames."""
         rows = np.frombuffer(data, np.uint8).reshape(-1, self.frame_bytes(names))
         frames, start = {}, 0
         for tensor in self.select(names):
@@ -154,3 +268,21 @@ class Graph(Model):
             frames[tensor.name] = columns.view(tensor.dtype).reshape(-1, *tensor.shape)
             start += tensor.nbytes
         return frames
+
+
+class UniqueNames:
+    """Gives out each name once. A name that is taken gets a number: `conv`, `conv#2`, `conv#3`."""
+
+    def __init__(self, reserved: Container[str] = ()) -> None:
+        """No name in `reserved` is given out."""
+        self._reserved = reserved
+        self._given: set[str] = set()
+        self._counts: dict[str, int] = defaultdict(int)
+
+    def __call__(self, wanted: str) -> str:
+        while True:
+            self._counts[wanted] += 1
+            name = wanted if self._counts[wanted] == 1 else f"{wanted}#{self._counts[wanted]}"
+            if name not in self._given and name not in self._reserved:
+                self._given.add(name)
+                return name

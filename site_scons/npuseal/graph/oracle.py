@@ -1,12 +1,8 @@
-"""What a graph should give, by NumPy alone, and how far a device's answer is from it."""
-
-from typing import Literal
-
-import numpy as np
+"""What a graph should give, by NumPy alone."""
 
 from npuseal.graph.model import Array, Arrays, Graph
 from npuseal.graph.ops import operation_of
-from npuseal.schema import Bytes, Model
+from npuseal.schema import Bytes
 
 
 class Oracle:
@@ -15,15 +11,15 @@ class Oracle:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._steps = [(operation_of(node), node) for node in graph.nodes]
-        self._constants = {t.name: t.dequantise(graph.constant(t)) for t in graph.tensors if t.is_constant}
+        self._constants = {t.name: t.dequantise(t.codes) for t in graph.constants}
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         tensors, codes = self.graph.by_name, dict(inputs)
         reals = self._constants | {name: tensors[name].dequantise(codes[name]) for name in self.graph.inputs}
         for operation, node in self._steps:
-            output = tensors[node.outputs[0]]
-            codes[output.name] = output.quantise(operation.evaluate(*(reals[name] for name in node.inputs)))
-            reals[output.name] = output.dequantise(codes[output.name])
+            for name, result in zip(node.outputs, operation.results([*map(reals.get, node.inputs)]), strict=True):
+                codes[name] = tensors[name].quantise(result)
+                reals[name] = tensors[name].dequantise(codes[name])
         return {name: codes[name] for name in self.graph.outputs}
 
     def stream(self, packed_inputs: Bytes) -> bytes:
@@ -31,66 +27,3 @@ class Oracle:
         frames = graph.unpack(graph.inputs, packed_inputs)
         results = (self(dict(zip(frames, frame, strict=True))) for frame in zip(*frames.values(), strict=True))
         return b"".join(codes.tobytes() for result in results for codes in result.values())
-
-
-class Difference(Model):
-    frame: int
-    output: str
-    index: tuple[int, ...]
-    expected: str
-    found: str
-
-
-class Comparison(Model):
-    frames: int
-    values: int
-    unit: Literal["bytes", "values"]
-    differing: int
-    over_tolerance: int
-    largest_error: int
-    first: Difference | None  # the first that is over the tolerance
-
-    @property
-    def passed(self) -> bool:
-        return self.frames > 0 and self.over_tolerance == 0
-
-    def describe(self) -> str:
-        text = f"{self.differing:,} of {self.values:,} {self.unit} differ"
-        if self.differing:
-            text += f", by at most {self.largest_error} code{'s' * (self.largest_error > 1)}"
-        if first := self.first:
-            text += f"; {self.over_tolerance:,} are over the tolerance, the first in frame {first.frame} at "
-            text += f"{first.output}{list(first.index)}: expected {first.expected}, found {first.found}"
-        return text
-
-
-def errors_in_codes(expected: Array, found: Array) -> Array:
-    """For a float, one code is the spacing of its type at the largest expected value of that frame."""
-    with np.errstate(invalid="ignore"):
-        distance = np.abs(expected.astype(np.float64) - found)
-    if expected.dtype.kind == "f":
-        peaks = np.abs(expected).max(axis=tuple(range(1, expected.ndim)), keepdims=True)
-        distance = np.ceil(distance / np.spacing(np.maximum(peaks, 2**-10).astype(expected.dtype)))
-    return np.asarray(np.minimum(np.nan_to_num(distance, nan=2**32), 2**32), np.int64)
-
-
-def compare(graph: Graph, expected: Bytes, found: Bytes) -> Comparison:
-    """Both are whole output frames, equally many."""
-    wanted, got = graph.unpack(graph.outputs, expected), graph.unpack(graph.outputs, found)
-    errors = {name: errors_in_codes(wanted[name], got[name]) for name in graph.outputs}
-    firsts = []
-    for name, error in errors.items():
-        if (over := error > graph.tolerance).any():
-            at = tuple(int(i) for i in np.unravel_index(over.argmax(), over.shape))
-            values = {"expected": str(wanted[name][at]), "found": str(got[name][at])}
-            firsts.append(Difference(frame=at[0], output=name, index=at[1:], **values))
-    values_compared = sum(error.size for error in errors.values())
-    return Comparison(
-        frames=len(expected) // graph.frame_bytes(graph.outputs),
-        values=values_compared,
-        unit="bytes" if values_compared == len(expected) else "values",
-        differing=sum(int(np.count_nonzero(error)) for error in errors.values()),
-        over_tolerance=sum(int(np.count_nonzero(error > graph.tolerance)) for error in errors.values()),
-        largest_error=max(int(error.max(initial=0)) for error in errors.values()),
-        first=min(firsts, key=lambda difference: difference.frame, default=None),
-    )

@@ -7,8 +7,9 @@ import numpy as np
 
 from npuseal.errors import InputError, unknown
 from npuseal.graph.arrays import parse_npz
+from npuseal.graph.comparison import compare
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Arrays, Graph, Tensor
-from npuseal.graph.oracle import Oracle, compare
+from npuseal.graph.oracle import Oracle
 from npuseal.graph.vectors import STANDARD, standard_vectors
 
 MAX_FRAMES = 10_000
@@ -23,7 +24,7 @@ class Vectors:
     expected: bytes
 
 
-def all_vectors(graph: Graph, folder: str, files: Iterable[tuple[str, bytes]]) -> Vectors:
+def all_vectors(graph: Graph, folder: str = "", files: Iterable[tuple[str, bytes]] = ()) -> Vectors:
     """The standard vectors, if there is an oracle to answer them, then those of `files`, which are in `folder`."""
     parts = []
     if not graph.is_contract:

@@ -1,15 +1,13 @@
 """Hold an NBG against the target and the graph that it claims to be for, or write the contract that it keeps."""
 
 from collections.abc import Iterator
-from typing import cast, get_args
-
-import numpy as np
+from typing import cast
 
 from npuseal import nbg as container
 from npuseal.backend.plan import vendor_order
-from npuseal.errors import InputError, RefusedError
+from npuseal.errors import RefusedError
 from npuseal.graph.model import DType, Graph, Tensor
-from npuseal.schema import Bytes, sha256
+from npuseal.schema import Bytes
 from npuseal.targets.target import Target
 
 SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
@@ -47,32 +45,6 @@ def check_import(digest: str, source: str, graph: Graph, target: Target) -> None
             f"{source}: expected SHA-256 {pinned}, which {graph.name} pins for {target.name}, found {digest}",
             "If this is the NBG that you mean, change the graph's `pins`.",
         )
-
-
-def write_contract(data: Bytes, source: str) -> str:
-    """A graph file with no nodes. Tensors are named by position, since an NBG's own names can repeat."""
-    nbg = container.parse(data, source)
-    lines = [f"# The contract of an NBG of version {nbg.version:#010x}, for product {nbg.product:#010x}."]
-    for kind, descriptors in (("input", nbg.inputs), ("output", nbg.outputs)):
-        lines.append(f"{kind}s:")
-        for index, descriptor in enumerate(descriptors):
-            if descriptor.dtype not in get_args(DType) or descriptor.object_type != 0:
-                expected = f"expected a tensor of {', '.join(get_args(DType))}"
-                found = f"object type {descriptor.object_type}" if descriptor.object_type else descriptor.dtype
-                raise InputError(f"{source}: {kind} {index}: {expected}, found {found}", "Export it with such a type.")
-            lines.append(f"  {kind}{index}: {{{_definition(as_tensor(kind, descriptor))}}}")
-    lines += [
-        "tolerance: 0  # the largest error allowed against the outputs in vectors/*.npz, in codes",
-        f'# pins: {{TARGET: "{sha256(data)}"}}  # to accept no other NBG',
-    ]
-    return "\n".join([*lines, ""])
-
-
-def _definition(tensor: Tensor) -> str:
-    text = f"dtype: {tensor.dtype}, shape: {list(tensor.shape) or [1]}, quantisation: {tensor.quantisation}"
-    if tensor.scales:
-        return f"{text}, scale: {np.float32(tensor.scales[0])!s}, zero_point: {tensor.zero_point}"
-    return text if tensor.position is None else f"{text}, position: {tensor.position}"
 
 
 def as_tensor(name: str, found: container.Tensor) -> Tensor:

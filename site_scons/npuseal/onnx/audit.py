@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, kind, label
-from npuseal.graph.definition import MAX_NODES
+from npuseal.graph.model import MAX_NODES
 from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement
 from npuseal.targets.target import Target

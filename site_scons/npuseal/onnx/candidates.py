@@ -10,7 +10,6 @@ from npuseal.bundle.seal import open_bundle
 from npuseal.bundle.verify import Verified
 from npuseal.errors import InputError, NpusealError, RefusedError
 from npuseal.graph.model import Graph
-from npuseal.graph.ops import check_stored
 from npuseal.project import Project
 from npuseal.publish.install import load_approved, load_trust
 
@@ -54,6 +53,5 @@ def _refused(project: Project, path: Path, error: NpusealError) -> CandidateBund
     """Its graph is read only to say where it would have fitted."""
     graph = None
     with contextlib.suppress(NpusealError):
-        check_stored(unchecked := open_bundle(files.read(path), str(path)).graph)
-        graph = unchecked
+        graph = open_bundle(files.read(path), str(path)).graph
     return CandidateBundle(project.show(path), graph, problem=". ".join(filter(None, (error.message, error.hint))))

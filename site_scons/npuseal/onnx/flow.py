@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from npuseal.frontends.onnx.source import Source, kind, reads_of
+from npuseal.frontends.onnx.source import OnnxModel, kind, reads_of
 
 Rank = tuple[int, ...]
 
@@ -14,7 +14,7 @@ Rank = tuple[int, ...]
 class Flow:
     """A unit is a node, numbered as in the source, or a part, numbered after the nodes."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: OnnxModel) -> None:
         self.outputs, self.constants = set(source.outputs), dict(source.constants)
         self.nodes = [self._settled(source, node) for node in source.nodes]
         self.reads = [reads_of(node) for node in self.nodes]
@@ -88,7 +88,7 @@ class Flow:
         for name in self.reads[unit]:
             self.readers[name].add(unit)
 
-    def _settled(self, source: Source, node: NodeProto) -> NodeProto:
+    def _settled(self, source: OnnxModel, node: NodeProto) -> NodeProto:
         """Exporters compute a Reshape's sizes from other tensors, which would then seem to be needed."""
         if kind(node) != "Reshape" or not (shape := source.shape(node.output[0])) or len(node.input) < 2:
             return node

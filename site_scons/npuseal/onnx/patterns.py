@@ -1,11 +1,11 @@
 """Find a graph's nodes among a model's. Each node is hashed in a normal form, which holds no name."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npuseal.graph.model import Array, Graph, Node, Shape, Tensor
+from npuseal.graph.model import OMITTED, Graph, Node, Shape, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.schema import sha256
 
@@ -17,7 +17,7 @@ TRIES = 200
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A graph's node. Its constants are in the digest, so `values` has the other inputs, and then the output."""
+    """A graph's node. Its constants are in the digest, so `values` has the other inputs, and then the outputs."""
 
     digest: str
     values: tuple[str, ...]
@@ -30,20 +30,20 @@ class Match:
     values: dict[str, str]  # the model's name for each of the graph's
 
 
-def spellings(node: Node, tensors: Mapping[str, Tensor], codes: Callable[[Tensor], Array], owner: int) -> list[Step]:
+def spellings(node: Node, tensors: Mapping[str, Tensor], owner: int) -> list[Step]:
     """The node, and its mirror image if the order of its operands means nothing."""
-    facts = {name: _facts(tensors[name], codes) for name in node.inputs + node.outputs}
+    facts = {name: _facts(tensors[name]) for name in node.inputs + node.outputs if name != OMITTED}
     attributes = sorted(_attributes(node, tensors[node.inputs[0]].shape).items())
     steps = []
     for inputs in dict.fromkeys([node.inputs, node.inputs[:: -1 if node.op in COMMUTATIVE else 1]]):
-        names = inputs + node.outputs
+        names = [name for name in inputs + node.outputs if name != OMITTED]
         digest = sha256(repr((node.op, attributes, [facts[name] for name in names])).encode())
         steps.append(Step(digest, tuple(name for name in names if not tensors[name].is_constant), owner))
     return steps
 
 
-def _facts(tensor: Tensor, codes: Callable[[Tensor], Array]) -> tuple[object, ...]:
-    content = sha256(codes(tensor).tobytes()) if tensor.is_constant else None
+def _facts(tensor: Tensor) -> tuple[object, ...]:
+    content = sha256(tensor.data) if tensor.is_constant else None
     return tensor.dtype, tensor.shape, tensor.scales, tensor.zero_point, tensor.axis, content
 
 
@@ -66,10 +66,22 @@ def _attributes(node: Node, shape: Shape) -> dict[str, Any]:
     return {key: value for key, value in given.items() if key not in NEUTRAL or set(value) - {NEUTRAL[key]}}
 
 
+def same_graph(a: Graph, b: Graph) -> bool:
+    """Whether they differ in nothing but names and spelling."""
+    return _wiring(a) == _wiring(b)
+
+
+def _wiring(graph: Graph) -> object:
+    steps = Pattern(graph).steps
+    names = dict.fromkeys([*graph.inputs, *graph.outputs, *(name for step in steps for name in step.values)])
+    numbers = {name: number for number, name in enumerate(names)}
+    return len(graph.inputs), len(graph.outputs), [(s.digest, [numbers[name] for name in s.values]) for s in steps]
+
+
 class Pattern:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.steps = [spellings(node, graph.by_name, graph.constant, 0)[0] for node in graph.nodes]
+        self.steps = [spellings(node, graph.by_name, 0)[0] for node in graph.nodes]
 
     def route(self, first: Step) -> list[tuple[Step, str | None]]:
         """Every step, each with a value that it shares with an earlier one, if there is any."""
@@ -98,6 +110,9 @@ class Index:
             self._owned[step.owner].append(step)
             for value in (None, *step.values):
                 self._steps[step.digest, value][step] = None
+
+    def are_free(self, owners: Iterable[int]) -> bool:
+        return all(owner in self._owned for owner in owners)
 
     def take(self, owners: Iterable[int]) -> None:
         for step in (step for owner in owners for step in self._owned.pop(owner)):

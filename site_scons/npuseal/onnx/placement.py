@@ -4,12 +4,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from npuseal.bundle.verify import Verified
+from npuseal.errors import NpusealError
 from npuseal.frontends.onnx.attributes import operands_of
+from npuseal.frontends.onnx.part import take_part
 from npuseal.frontends.onnx.qdq import Group, classify
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, Source, kind, label
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, OnnxModel, kind, label
+from npuseal.graph.model import Graph
+from npuseal.graph.passes import run_passes
 from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.flow import Flow
-from npuseal.onnx.patterns import Index, Match, Pattern, Step, spellings
+from npuseal.onnx.patterns import Index, Match, Pattern, Step, same_graph, spellings
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,9 @@ class Placed:
 
 
 class Placement:
-    """Larger bundles choose first, then those that come first. A value has the name that `Source.origin` gives."""
+    """Larger bundles choose first, then those that come first. A value has the name that `OnnxModel.origin` gives."""
 
-    def __init__(self, source: Source, candidates: Sequence[CandidateBundle]) -> None:
+    def __init__(self, source: OnnxModel, candidates: Sequence[CandidateBundle]) -> None:
         self.source, self.candidates, self.flow = source, candidates, Flow(source)
         self.groups: dict[int, Group] = {}  # the nodes that a bundle could hold
         self.refusals: dict[int, str] = {}  # the other operations, and why
@@ -41,6 +45,9 @@ class Placement:
         for candidate in sorted(
             patterns, key=lambda candidate: (not candidate.approved, -len(patterns[candidate].steps))
         ):
+            index.take(
+                self._place_first(candidate, patterns[candidate], self._as_imported(patterns[candidate].graph, index))
+            )
             for fits in index.search(patterns[candidate]):
                 index.take(self._place_first(candidate, patterns[candidate], fits))
 
@@ -97,13 +104,21 @@ class Placement:
             return nodes
         return ()
 
+    def _as_imported(self, graph: Graph, index: Index) -> list[Match]:
+        """The passes may have rewritten a part, so that its nodes are not the model's. Its ends keep their names."""
+        try:
+            part = take_part(self.source, graph.name, graph.inputs, graph.outputs)
+        except NpusealError:
+            return []
+        rewritten = run_passes(part.graph)
+        if rewritten is part.graph or not (index.are_free(part.owners) and same_graph(rewritten, graph)):
+            return []
+        steps = [step for unit in part.owners for step in self._steps(unit)]
+        return [Match(steps, {name: self.source.origin(name) for name in graph.inputs + graph.outputs})]
+
     def _steps(self, unit: int) -> list[Step]:
         group = self.groups[unit]
-        return [
-            step
-            for node in group.nodes
-            for step in spellings(node, group.tensors, lambda tensor: group.constants[tensor.name], unit)
-        ]
+        return [step for node in group.nodes for step in spellings(node, group.tensors, unit)]
 
     def _classify(self) -> None:
         source, flow = self.source, self.flow
@@ -112,11 +127,17 @@ class Placement:
             if kind(node) == DEQUANTISE:
                 self.codes.setdefault(source.origin(node.output[0]), node.input[0])
             elif kind(node) != QUANTISE:
-                if isinstance(verdict := classify(source, node), Group):
+                if len(flow.writes[unit]) > 1 and kind(node) == "Split":
+                    self.refusals[unit] = "a node with several outputs can be imported, but not placed"
+                elif isinstance(verdict := classify(source, node), Group):
                     self.groups[unit] = verdict
                     self._quantisers[unit] = [u for u in flow.readers[node.output[0]] if flow.is_a(u, QUANTISE)]
                 else:
                     self.refusals[unit] = "; ".join(verdict.reasons)
+        self._require_codes_at_edges()
+
+    def _require_codes_at_edges(self) -> None:
+        source, flow = self.source, self.flow
         for unit in self.groups:
             name, quantisers = flow.writes[unit][0], self._quantisers[unit]
             if name in flow.outputs or (

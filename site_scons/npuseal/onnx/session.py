@@ -14,7 +14,7 @@ from npuseal import runtime
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, Source, label
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, OnnxModel, label
 from npuseal.graph.model import Array
 from npuseal.onnx.audit import Audit, audit
 from npuseal.onnx.candidates import CandidateBundle, load_candidates
@@ -99,7 +99,7 @@ def open(  # noqa: A001 - as in gzip.open
     project = project or Project.here()
     chip = project.target(target)
     context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
-    source, paths = Source.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
+    source, paths = OnnxModel.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
     placement = Placement(source, load_candidates(project, target, paths, Path(trust) if trust else None))
     report, options = audit(placement, chip), options or _unfused()
     if mode == "strict":

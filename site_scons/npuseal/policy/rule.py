@@ -7,7 +7,11 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import ClassVar
 
+from npuseal.backend.lowerings import lower
+from npuseal.backend.plan import Plan
+from npuseal.backend.table import TableFacts
 from npuseal.graph.model import Graph
+from npuseal.graph.passes import run_passes
 from npuseal.policy.code.calls import Code
 from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
@@ -18,13 +22,15 @@ from npuseal.targets.target import Abi, Target
 
 @dataclass(frozen=True)
 class Subject:
-    """A binary, and what it is held against."""
+    """A binary, and what it is held against. Without a sealed plan and tables, those that a build would make now."""
 
     elf: Elf
     target: Target | None = None
     graph: Graph | None = None
     nbg: Bytes | None = None
     sources: tuple[tuple[str, str], ...] = ()  # C++ files, by name and text
+    sealed_plan: Plan | None = None
+    sealed_tables: TableFacts | None = None
 
     @property
     def abi(self) -> Abi:
@@ -41,6 +47,10 @@ class Subject:
     @cached_property
     def tables(self) -> Tables:
         return Tables(self.elf)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.sealed_plan or lower(run_passes(self.require_graph()))
 
     def require_complete_calls(self) -> None:
         if self.code.doubts:

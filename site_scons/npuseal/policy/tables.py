@@ -31,14 +31,15 @@ class Tables:
 
     def graph(self) -> tuple[range, layout.Table]:
         address = self.find(layout.GRAPH_MAGIC, "graph table")
-        tensors, steps, words, inputs, outputs, _ = struct.unpack("<6I", self._bytes(address + 8, 24))
-        end, parts = address + 32, []
-        for count, width in ((tensors, len(layout.TENSOR_FIELDS)), (steps, len(layout.STEP_FIELDS)), (words, 1)):
+        digit, tensors, steps, words, inputs, outputs, _ = struct.unpack("<B6I", self._bytes(address + 7, 25))
+        if (version := digit - ord("0")) not in layout.LAYOUTS:
+            raise UndecidedError(f"its graph table has layout {version}, which this npuseal does not know")
+        fields, end, parts = layout.LAYOUTS[version], address + 32, []
+        for count, width in ((tensors, len(fields.tensor_fields)), (steps, len(fields.step_fields)), (words, 1)):
             parts.append(tuple(struct.iter_unpack(f"<{width}I", self._bytes(end, 4 * width * count))))
             end += 4 * width * count
-        return range(address, end), layout.Table(
-            parts[0], parts[1], tuple(word for (word,) in parts[2]), inputs, outputs
-        )
+        flat = tuple(word for (word,) in parts[2])
+        return range(address, end), layout.Table(version, parts[0], parts[1], flat, inputs, outputs)
 
     def pin(self) -> tuple[range, int, str]:
         """Its place, and the NBG's size and SHA-256."""

@@ -1,23 +1,25 @@
 """Check published files again: an approval names a manifest, and that names every file."""
 
 import logging
+import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from npuseal import policy
 from npuseal.bundle.manifest import Manifest
 from npuseal.bundle.members import binaries_of
-from npuseal.bundle.seal import parse_manifest
+from npuseal.bundle.seal import Bundle, parse_manifest
+from npuseal.bundle.verify import subject_of
 from npuseal.errors import NpusealError, RefusedError
 from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry
 from npuseal.nbg.contract import check_nbg
-from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
 from npuseal.publish.linking import link_problems
 from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, shipped_modes
-from npuseal.schema import Model, parse_json, sha256
+from npuseal.schema import Model, sha256
 from npuseal.trust import Approval, Trust, check_approval
 
 logger = logging.getLogger(__name__)
@@ -40,10 +42,15 @@ class Published:
     manifest: Manifest
     files: Mapping[str, bytes]
 
+    @cached_property
+    def bundle(self) -> Bundle:
+        """As much of it as is published."""
+        return Bundle(self.folder, posixpath.basename(self.folder), self.manifest, self.files)
+
     @property
     def graph(self) -> Graph:
         """Without its weights, which ship only inside the NBG."""
-        return parse_json(Graph, self.files["graph.json"], f"{self.folder}/graph.json")
+        return self.bundle.graph
 
     @property
     def binaries(self) -> dict[str, str]:
@@ -54,8 +61,7 @@ class Published:
         target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
         check_nbg(nbg, "graph.nb", graph, target)
         for rules, name in self.binaries.items():
-            subject = policy.Subject(parse_elf(self.files[name], name), target, graph, nbg)
-            policy.check(project.policy(rules), subject).require_pass(name)
+            policy.check(project.policy(rules), subject_of(self.bundle, name, target)).require_pass(name)
 
 
 def require_none(problems: list[Problem], title: str, hint: str = "") -> None:

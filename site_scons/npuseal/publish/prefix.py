@@ -16,8 +16,7 @@ from npuseal.schema import Model, Name, Sha256, canonical, parse_json
 RECORD = "image.json"  # no graph's name has a dot
 APPROVAL = "approval.json"
 # What an application needs, and what lets a device test itself. The compile binary must never reach a product.
-SHIPPED = ("graph.nb", "graph.json", "bin/run", "vectors/inputs.bin", "vectors/expected.bin")
-SHIPPED_FOLDERS = ("lib/", "include/")
+SHIPPED_ROLES = ("nbg", "graph", "runner", "library", "header", "sdk-library", "vectors")
 
 
 class Versions(Model):
@@ -37,7 +36,7 @@ class Record(Model):
 
 def shipped_modes(manifest: Manifest) -> dict[str, int]:
     """Every file of a published folder."""
-    names = [name for name in manifest.files if name in SHIPPED or name.startswith(SHIPPED_FOLDERS)]
+    names = [name for name in manifest.files if manifest.role(name) in SHIPPED_ROLES]
     return {name: mode_of(name) for name in ("manifest.json", APPROVAL, *names)}
 
 

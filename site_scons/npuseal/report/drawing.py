@@ -118,7 +118,7 @@ def _port_words(kind: str, tensors: Sequence[Tensor]) -> tuple[str, str, str]:
 def _node_words(graph: Graph, node: Node) -> tuple[str, str, str]:
     result, operands = graph.by_name[node.outputs[0]], graph.select(node.inputs)
     label = node.op + " •" * any(tensor.is_constant for tensor in operands)
-    lines = [node.name, *(f"{tensor.name}: {tensor.describe()}" for tensor in (*operands, result))]
+    lines = [node.name, *(f"{tensor.name}: {tensor.describe()}" for tensor in (*operands, *graph.select(node.outputs)))]
     shape = _shape(result)
     return label, f"{shorten(result.name, max(DETAIL - len(shape) - 1, 9))} {shape}", "\n".join(lines)
 

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 from npuseal.bundle.seal import Bundle
 from npuseal.bundle.verify import Verified
 from npuseal.execution.readings import SERIES
-from npuseal.graph.oracle import errors_in_codes
+from npuseal.graph.comparison import errors_in_codes
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import Type
 from npuseal.policy.report import Result

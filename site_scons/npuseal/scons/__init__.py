@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import dataclasses
+import logging
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,13 +13,17 @@ from SCons import Script
 from SCons.Errors import BuildError
 
 from npuseal import files
-from npuseal.build.layout import Layout, Stage, own_code, stages
+from npuseal.build.build import Build
 from npuseal.build.options import Options, describe_options, parse_options
+from npuseal.build.signatures import own_code
+from npuseal.build.stages import Work, stages_of, written
 from npuseal.errors import InputError, NpusealError, to_npuseal_error
 from npuseal.project import Project
-from npuseal.startup import tune_startup
+from npuseal.startup import configure_logging, tune_startup
 from npuseal.text import printable
 from npuseal.tools import Tool, require
+
+logger = logging.getLogger(__name__)
 
 
 class StageError(BuildError):  # type: ignore[misc]
@@ -46,11 +52,12 @@ def _options(project: Project, arguments: Iterable[tuple[str, str]]) -> Options:
     options = parse_options(arguments, project, Path(Script.GetLaunchDir()))
     if ("publish" in Script.COMMAND_LINE_TARGETS) != (options.image is not None):
         raise InputError("`publish` and image= go together", "Such as: scons publish graph=erf_mask image=rootfs")
-    if options.graphs:
+    configure_logging(options.verbosity)
+    if options.names:
         return options
     if Script.GetOption("clean"):
         return parse_options({"target": "all", **dict(arguments), "graph": "all"}.items(), project, project.root)
-    raise InputError("say what to build, with graph=NAME", describe_options(project))
+    raise InputError("say what to build, with graph=NAME or model=FILE", describe_options(project))
 
 
 def _declare(project: Project, options: Options) -> None:
@@ -65,22 +72,24 @@ def _declare(project: Project, options: Options) -> None:
         environment.CacheDir(str(options.cache), CheckedCache)
         unfinished.touch()  # the cache replaces files without running a stage
     run = _runner(Script.GetOption("num_jobs"))
-    layouts = [Layout(project.root, target, graph) for target in options.targets for graph in options.graphs]
-    for layout in layouts:
-        for stage in stages(project, options, layout):
-            reads = [environment.File(str(layout.folder / name)) for name in stage.reads]
-            writes = [environment.File(str(layout.folder / name)) for name in stage.writes]
-            settings = environment.Value(repr((own_code(), stage.settings)))
-            work = _Work(partial(run, partial(_run_stage, project, options, layout, stage)), unfinished, layout.bundle)
-            environment.Command(writes, [*reads, settings], Script.Action(work, f"{stage.label:8}$TARGET"))
-            if not stage.is_shared:
+    builds = [Build(project, options, target, name) for target in options.targets for name in options.names]
+    for build in builds:
+        for stage in stages_of(build):
+            reads = [environment.File(str(build.path(name))) for name in written(build, stage.reads)]
+            writes = [environment.File(str(build.path(name))) for name in stage.writes]
+            signature = environment.Value(repr((own_code(), [each(build) for each in stage.depends])))
+            work = _Work(partial(run, partial(_run_stage, stage.work, build)), unfinished, build.bundle)
+            environment.Command(writes, [*reads, signature], Script.Action(work, f"{stage.label:8}$TARGET"))
+            if options.verbosity > 1 and stage.label in {"graph", "plan"}:  # they print only when they run
+                environment.AlwaysBuild(writes)
+            if not stage.is_shared(build):
                 environment.NoCache(writes)
-        bundle = environment.File(str(layout.bundle))
+        bundle = environment.File(str(build.bundle))
         environment.Precious(bundle)  # a failed build leaves the last good bundle as it was
-        environment.Clean(bundle, environment.Dir(str(layout.folder)))
+        environment.Clean(bundle, environment.Dir(str(build.folder)))
         environment.Default(bundle)
     if options.image:
-        bundles = [layout.bundle for layout in layouts]
+        bundles = [build.bundle for build in builds]
         action = Script.Action(_Work(partial(_publish, project, options, bundles, options.image), unfinished), None)
         environment.AlwaysBuild(environment.Alias("publish", [environment.File(str(each)) for each in bundles], action))
 
@@ -115,11 +124,9 @@ def _take_build_folder(folder: Path) -> Path:
     return unfinished
 
 
-def _run_stage(project: Project, options: Options, layout: Layout, stage: Stage) -> str | None:
-    from npuseal.build.stages import Stages
-
-    summary: str | None = getattr(Stages(project, options, layout), stage.method)()
-    return summary
+def _run_stage(work: Work, build: Build) -> str | None:
+    logger.info("%s for %s: %s", build.graph_name, build.target_name, work.__name__.replace("_", " "))
+    return work(dataclasses.replace(build))  # a copy, so that no stage keeps what it has read
 
 
 def _publish(project: Project, options: Options, bundles: list[Path], image: Path) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from npuseal.errors import RefusedError
-from npuseal.graph.oracle import Comparison
+from npuseal.graph.comparison import Comparison
 from npuseal.schema import Model, Sha256
 
 if TYPE_CHECKING:

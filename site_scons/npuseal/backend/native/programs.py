@@ -9,15 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.backend import table as tables
-from npuseal.backend.lookup import lookup_table
+from npuseal.backend.kernel import Kernel
+from npuseal.backend.kernels import kernel_named
+from npuseal.backend.lookup import gets_table, lookup_table
+from npuseal.backend.lowerings import lower
 from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
-from npuseal.backend.plan import Kernel
+from npuseal.backend.plan import Plan, runner_plan
 from npuseal.bundle.members import library_name
 from npuseal.errors import RefusedError
 from npuseal.graph.model import Graph
-from npuseal.graph.ops import lower, timeouts
+from npuseal.graph.passes import run_passes
+from npuseal.graph.timeouts import timeouts
 from npuseal.project import files_under, fingerprint
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
@@ -50,13 +54,14 @@ class ProgramBuilder:
     sdk: Sdk
     target: Target
 
-    def compile_program(self, graph: Graph) -> Program:
-        plan = lower(graph)
-        kernels = [step.kernel for step in plan.steps]
+    def compile_program(self, graph: Graph, plan: Plan | None = None) -> Program:
+        """By default, from the graph's plan as today's lowering makes it."""
+        plan = plan or lower(run_passes(graph))
+        kernels = [kernel_named(step.kernel) for step in plan.steps]
         source = _generate(
             "compile.cc.j2",
             graph,
-            tables.compile_table(plan),
+            tables.table_of(plan),
             watchdog=timeouts(graph).compile_seconds,
             weights_size=len(plan.weights),
             kernels=[kernel.name for kernel in kernels],
@@ -70,7 +75,7 @@ class ProgramBuilder:
 
     def library(self, graph: Graph, nbg: Bytes) -> Program:
         """Its functions have the graph's name, so that one application can use several graphs."""
-        table, prefix = lookup_table(graph), library_name(graph.name)
+        table, prefix = lookup_table(graph) if gets_table(graph) else b"", library_name(graph.name)
         flags = [
             *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
             *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
@@ -158,7 +163,7 @@ def library_header(graph: Graph) -> bytes:
         prefix=library_name(graph.name),
         types=(SOURCES / "npuseal_types.h").read_text(),
         ports={"input": graph.select(graph.inputs), "output": graph.select(graph.outputs)},
-        has_table=bool(lookup_table(graph)),
+        has_table=gets_table(graph),
     )
 
 
@@ -166,7 +171,7 @@ def _runner_source(graph: Graph, nbg: Bytes, table_size: int = 0) -> bytes:
     return _generate(
         "run.cc.j2",
         graph,
-        tables.runner_table(graph),
+        tables.table_of(runner_plan(graph)),
         watchdog=timeouts(graph).frame_seconds,
         weights_size=table_size,
         pin_magic=tables.PIN_MAGIC,
@@ -181,10 +186,7 @@ def _generate(template: str, graph: Graph, table: tables.Table, watchdog: int, *
         name=graph.name,
         table=table,
         header=(len(table.tensors), len(table.steps), len(table.words), table.inputs, table.outputs, watchdog),
-        graph_magic=tables.GRAPH_MAGIC,
         weights_magic=tables.WEIGHTS_MAGIC.decode(),
-        tensor_fields=tables.TENSOR_FIELDS,
-        step_fields=tables.STEP_FIELDS,
         **values,
     )
 

@@ -2,22 +2,8 @@
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
-
-from npuseal.backend.plan import Kernel
-
-
-class Parameter(NamedTuple):
-    name: str
-    type: str
-    value: str
-
-
-def parameters(kernel: Kernel) -> list[Parameter]:
-    parts = (parameter.partition(" = ") for parameter in kernel.parameters)
-    return [Parameter(f"argument{index}", kind, value) for index, (kind, _, value) in enumerate(parts)]
 
 
 def c_string(text: str) -> str:
@@ -35,7 +21,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         keep_trailing_newline=True,
         autoescape=False,  # noqa: S701 - this is C++; see c_string
     )
-    environment.filters.update(parameters=parameters, c_string=c_string)
+    environment.filters.update(c_string=c_string)
     environment.tests["nested_in"] = lambda kind, owner: kind.startswith(f"{owner}::")
     return environment
 

@@ -4,16 +4,16 @@ from typing import Any
 
 from onnx import NodeProto
 
-from npuseal.frontends.onnx.source import Source, attributes_of, kind
-from npuseal.graph.definition import FieldError
+from npuseal.frontends.onnx.source import OnnxModel, attributes_of, kind
+from npuseal.graph.errors import FieldError
 from npuseal.graph.model import MAX_TENSOR_BYTES, Shape
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import FLOAT32_MAX
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-SUPPORTED_OPS = sorted({*OPERATIONS, *RESHAPES} - {"GRUCell"})
+SUPPORTED_OPS = sorted({*OPERATIONS, *RESHAPES} - {"GRUCell", "Requantize"})
 # The inputs after the first, where they are attributes in a graph.
-SETTINGS = {"Clip": ("min", "max"), "Slice": ("starts", "ends", "axes", "steps")}
+SETTINGS = {"Clip": ("min", "max"), "Slice": ("starts", "ends", "axes", "steps"), "Split": ("split",)}
 # Attributes that a graph does not have, with the value at which they change nothing.
 NEUTRAL = {"ceil_mode": 0, "storage_order": 0, "alpha": 1, "beta": 1}
 
@@ -23,7 +23,7 @@ def operands_of(node: NodeProto) -> list[str]:
     return list(filter(None, node.input[:1] if kind(node) in {*RESHAPES, *SETTINGS} else node.input))
 
 
-def translate(source: Source, node: NodeProto, shapes: list[Shape]) -> tuple[str, dict[str, Any]]:
+def translate(source: OnnxModel, node: NodeProto, shapes: list[Shape]) -> tuple[str, dict[str, Any]]:
     op, attributes = kind(node), attributes_of(node)
     if op in RESHAPES:
         if (shape := source.shape(node.output[0])) is None:
@@ -31,6 +31,12 @@ def translate(source: Source, node: NodeProto, shapes: list[Shape]) -> tuple[str
         return "Reshape", {"shape": shape}
     if op in SETTINGS:
         attributes |= settings_of(source, node)
+    if op == "Split":  # however the model says it, its outputs' shapes give the sizes
+        axis, sizes = attributes.get("axis", 0), list(map(source.shape, node.output))
+        return op, {
+            "axis": axis,
+            "split": [size[axis] if size and -len(size) <= axis < len(size) else 0 for size in sizes],
+        }
     if op in {"Gemm", "MaxPool", "AveragePool"}:
         attributes = {key: value for key, value in attributes.items() if NEUTRAL.get(key) != value}
     if op.endswith("Pool") and set(attributes.get("dilations", ())) == {1}:
@@ -42,7 +48,7 @@ def translate(source: Source, node: NodeProto, shapes: list[Shape]) -> tuple[str
     return op, attributes
 
 
-def settings_of(source: Source, node: NodeProto) -> dict[str, Any]:
+def settings_of(source: OnnxModel, node: NodeProto) -> dict[str, Any]:
     settings = {}
     for key, name in zip(SETTINGS[kind(node)], node.input[1:], strict=False):
         if name in source.constants:

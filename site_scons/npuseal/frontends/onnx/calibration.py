@@ -14,11 +14,11 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 from npuseal.errors import InputError
 from npuseal.frontends.onnx.attributes import SUPPORTED_OPS
 from npuseal.frontends.onnx.part import require_names
-from npuseal.frontends.onnx.source import Source, attributes_of, explaining, kind
+from npuseal.frontends.onnx.source import OnnxModel, attributes_of, explaining, kind
 from npuseal.graph.model import Array, Arrays
 
 
-def calibrate(source: Source, data: Arrays, data_name: str, kept: Sequence[str] = ()) -> Source:
+def calibrate(source: OnnxModel, data: Arrays, data_name: str, kept: Sequence[str] = ()) -> OnnxModel:
     """`data` holds samples of each of the model's inputs. The tensors in `kept` keep their names and values."""
     if source.is_quantised:
         raise InputError(f"{source.name} is already quantised", "Leave out --calibrate.")
@@ -50,12 +50,12 @@ def calibrate(source: Source, data: Arrays, data_name: str, kept: Sequence[str] 
             logging.disable(logging.NOTSET)
         model = onnx.load(after)
     del model.graph.output[len(source.outputs) :]
-    quantised = Source(model, source.name)
+    quantised = OnnxModel(model, source.name)
     quantised.notes += [*source.notes, f"quantised to uint8, with the ranges that {len(samples)} samples reached"]
     return quantised
 
 
-def _samples(source: Source, data: Arrays, data_name: str) -> list[dict[str, Array]]:
+def _samples(source: OnnxModel, data: Arrays, data_name: str) -> list[dict[str, Array]]:
     if set(data) != set(source.inputs):
         hint = "Save one array for each input of the model, under its name: numpy.savez(FILE, **{NAME: samples})."
         raise InputError(f"{data_name}: expected the arrays {source.inputs}, found {list(data)}", hint)
@@ -75,7 +75,7 @@ def _samples(source: Source, data: Arrays, data_name: str) -> list[dict[str, Arr
     return [dict(zip(data, sample, strict=True)) for sample in zip(*columns, strict=True)]
 
 
-def _prepared(source: Source, kept: Sequence[str]) -> ModelProto:
+def _prepared(source: OnnxModel, kept: Sequence[str]) -> ModelProto:
     model = ModelProto()
     model.CopyFrom(source.model)
     del model.graph.node[:]
@@ -87,7 +87,7 @@ def _prepared(source: Source, kept: Sequence[str]) -> ModelProto:
     return model
 
 
-def _quantisable(source: Source, node: NodeProto, kept: Sequence[str]) -> Iterator[NodeProto]:
+def _quantisable(source: OnnxModel, node: NodeProto, kept: Sequence[str]) -> Iterator[NodeProto]:
     """The quantiser moves a Relu or Clip into the node before it. Where that cannot take it, add one that can."""
     producer = source.producers.get(node.input[0]) if node.input else None
     can_take_it = producer is not None and kind(producer) in SUPPORTED_OPS and node.input[0] not in kept
@@ -101,7 +101,7 @@ def _quantisable(source: Source, node: NodeProto, kept: Sequence[str]) -> Iterat
     yield copy
 
 
-def _may_exclude_zero(source: Source, node: NodeProto) -> bool:
+def _may_exclude_zero(source: OnnxModel, node: NodeProto) -> bool:
     if kind(node) != "Clip":
         return False
     given = {key: source.constants.get(name) for key, name in zip(("min", "max"), node.input[1:], strict=False) if name}

@@ -10,10 +10,11 @@ from onnx import NodeProto
 from pydantic import ValidationError
 
 from npuseal.frontends.onnx.attributes import SUPPORTED_OPS, operands_of, translate
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, Source, attributes_of, kind, label
-from npuseal.graph.definition import FieldError, TensorDefinition
+from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, UNTRANSLATED, OnnxModel, attributes_of, kind, label
+from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Node, Shape, Tensor
 from npuseal.graph.ops import OPERATIONS
+from npuseal.graph.validate import check_node, check_tensor
 from npuseal.schema import explain, field_path
 
 ADVICE = {
@@ -25,11 +26,10 @@ ADVICE = {
 
 @dataclass
 class Group:
-    """Tensors have the names that `Source.origin` gives, but a constant has that of its DQ's output."""
+    """Tensors have the names that `OnnxModel.origin` gives, but a constant has that of its DQ's output."""
 
     nodes: list[Node] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    constants: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -39,19 +39,17 @@ class Refusal:
     name: str
     reasons: list[str]
 
-    def describe(self) -> str:
-        return "\n".join(f"{self.op} {self.name!r}: {reason}" for reason in self.reasons)
 
-
-def classify(source: Source, node: NodeProto) -> Group | Refusal:
+def classify(source: OnnxModel, node: NodeProto) -> Group | Refusal:
     """A Relu or Clip between a node and its Q gets a group of its own, in the quantisation of that Q."""
     converter = QdqConverter(source, node)
     converter.run()
-    return Refusal(kind(node), converter.label, converter.reasons) if converter.reasons else converter.group
+    op = node.op_type if node.domain == UNTRANSLATED else kind(node)
+    return Refusal(op, converter.label, converter.reasons) if converter.reasons else converter.group
 
 
 class QdqConverter:
-    def __init__(self, source: Source, node: NodeProto) -> None:
+    def __init__(self, source: OnnxModel, node: NodeProto) -> None:
         self.source, self.node = source, node
         self.label = label(node)
         self.group = Group()
@@ -60,21 +58,24 @@ class QdqConverter:
     def run(self) -> None:
         source, node = self.source, self.node
         if kind(node) not in SUPPORTED_OPS:
-            self.reasons.append(ADVICE.get(kind(node), "npuseal has no such operation"))
+            given = node.doc_string if node.domain == UNTRANSLATED else ADVICE.get(kind(node))
+            self.reasons.append(given or "npuseal has no such operation")
             return
-        self.reasons += [f"its output {name!r} is not supported" for name in node.output[1:] if name]
-        inputs, output = [], None
+        results = node.output if kind(node) == "Split" else node.output[:1]
+        self.reasons += [f"its output {name!r} is not supported" for name in node.output[len(results) :] if name]
+        inputs, outputs = [], []
         for name in operands_of(node):
             with self.noting(f"input {name!r}"):
                 inputs.append(self.operand(name))
-        with self.noting(f"output {node.output[0]!r}"):
-            output = self.result(node.output[0])
+        for name in results:
+            with self.noting(f"output {name!r}"):
+                outputs.append(self.result(name))
         with self.noting():
             shapes = [source.shape(name) or () for name in operands_of(node)]
             op, attributes = translate(source, node, shapes)
             OPERATIONS[op].model_validate(attributes)
-            if output and not self.reasons:
-                self.add(op, attributes, inputs, output)
+            if not self.reasons:
+                self.add(op, attributes, inputs, outputs)
 
     @contextlib.contextmanager
     def noting(self, subject: str = "") -> Iterator[None]:
@@ -82,7 +83,7 @@ class QdqConverter:
         try:
             yield
         except FieldError as error:
-            problems = [(error.field, ". ".join(filter(None, (error.message, error.hint))))]
+            problems = [(field_path(error.location), ". ".join(filter(None, (error.reason, error.hint))))]
         except ValidationError as failure:
             problems = [
                 (field_path(e["loc"]), f"{e['input']} is not supported" if "extra" in e["type"] else explain(e))
@@ -92,36 +93,31 @@ class QdqConverter:
             return
         self.reasons += [": ".join(filter(None, (subject, *problem))) for problem in problems]
 
-    def add(self, op: str, attributes: dict[str, Any], inputs: list[Tensor], output: Tensor) -> None:
-        if op == "Reshape" and _quantisation(inputs[0]) != _quantisation(output):  # a graph's Reshape cannot do this
+    def add(self, op: str, attributes: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        output = outputs[0]
+        if op == "Reshape" and inputs[0].encoding != output.encoding:  # a graph's Reshape cannot do this
             name = self.source.unused_name(f"{output.name}/reshaped")
-            reshaped = inputs[0].model_copy(update={"name": name, "shape": output.shape, "offset": None})
-            self.add(op, attributes, inputs, reshaped)
-            op, attributes, inputs = "Clip", {}, [reshaped]
+            reshaped = Tensor(name=name, shape=output.shape, **dict(inputs[0].encoding))
+            if kind(self.node) != "Identity" or reshaped.dtype == output.dtype:
+                self.add(op, attributes, inputs, [reshaped])
+                inputs = [reshaped]
+            op, attributes = "Clip" if reshaped.dtype == output.dtype else "Requantize", {}
         inputs = [self.matching(each, output.dtype) for each in inputs]
-        operation = OPERATIONS[op].model_validate(attributes)
-        if len(inputs) not in operation.arity:
-            raise FieldError("inputs", f"expected {operation.takes}, found {len(inputs)} inputs")
-        if all(each.is_constant for each in inputs):
-            raise FieldError("inputs", "every input is a constant", "Fold the model's constants first.")
-        if (shape := operation.shape(inputs)) != output.shape:
-            raise FieldError("output", f"expected shape {list(shape)}, but the model says {list(output.shape)}")
-        operation.check_types(inputs, output)
-        self.group.tensors |= {each.name: each for each in (*inputs, output)}
-        attributes = operation.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-        names = tuple(each.name for each in inputs)
-        self.group.nodes.append(
-            Node(name=self.label, op=op, inputs=names, outputs=(output.name,), attributes=attributes)
-        )
+        reads, writes = (tuple(each.name for each in some) for some in (inputs, outputs))
+        attributes = OPERATIONS[op].model_validate(attributes).attributes
+        node = Node(name=self.label, op=op, inputs=reads, outputs=writes, attributes=attributes)
+        check_node(node, inputs, outputs)
+        self.group.tensors |= {each.name: each for each in (*inputs, *outputs)}
+        self.group.nodes.append(node)
 
     def matching(self, tensor: Tensor, dtype: str) -> Tensor:
         """A node has one type, and int8 weights on uint8 data are common. Moving every code by 128 loses nothing."""
         if not (tensor.is_constant and tensor.axis is None and (tensor.dtype, dtype) == ("int8", "uint8")):
             return tensor
         name = self.source.unused_name(f"{tensor.name}/uint8")
-        self.group.constants[name] = self.group.constants[tensor.name].view(np.uint8) ^ 0x80
         self.group.notes.append(f"{tensor.name!r} is stored as uint8, not int8, with the same real values")
-        return tensor.model_copy(update={"name": name, "dtype": dtype, "zero_point": tensor.zero_point + 128})
+        codes = tensor.codes.view(np.uint8) ^ 0x80
+        return tensor.holding(codes, name=name, dtype=dtype, zero_point=tensor.zero_point + 128)
 
     def operand(self, name: str) -> Tensor:
         source = self.source
@@ -131,8 +127,8 @@ class QdqConverter:
             raise FieldError("", f"expected the output of a {DEQUANTISE}, found {source.dtype(name)} from elsewhere")
         codes = node.input[0]
         if codes in source.constants:
-            array = self.group.constants[name] = np.atleast_1d(source.constants[codes])
-            return self.tensor(name, array.shape, node, offset=0)
+            array = np.atleast_1d(source.constants[codes])
+            return self.tensor(name, array.shape, node, array)
         tensor = self.tensor(source.origin(name), source.shape(codes), node)
         if source.producer(codes, QUANTISE) is not None and (made := self.result(tensor.name)) != tensor:
             raise FieldError("", f"it is quantised as {made.describe()}, but dequantised as {tensor.describe()}")
@@ -147,7 +143,7 @@ class QdqConverter:
             raise FieldError("", f"expected one quantisation, from a {QUANTISE} after it, found {len(found)}")
         return found.pop()
 
-    def tensor(self, name: str, shape: Shape | None, node: NodeProto, offset: int | None = None) -> Tensor:
+    def tensor(self, name: str, shape: Shape | None, node: NodeProto, codes: Array | None = None) -> Tensor:
         """As the Q or DQ `node` describes it."""
         source, attributes = self.source, attributes_of(node)
         if shape is None:
@@ -156,14 +152,13 @@ class QdqConverter:
             raise FieldError("", "expected a constant scale and zero point, for the tensor or for each channel")
         scales, *zero_points = (source.constants[each].ravel().tolist() for each in filter(None, node.input[1:]))
         zero_point, *others = {each for some in zero_points for each in some} or {0}
-        if others or (len(scales) > 1 and offset is None):
+        if others or (len(scales) > 1 and codes is None):
             raise FieldError("", "only a constant can have a scale for each channel, and its zero points must be 0")
         dtype = source.dtype(node.output[0] if kind(node) == QUANTISE else node.input[0])
         if dtype not in {"uint8", "int8", "int32"}:
             raise FieldError("", f"expected uint8 or int8, or int32 for a bias, found {dtype}")
-        definition = TensorDefinition.model_validate({"dtype": dtype, "scale": scales, "zero_point": zero_point})
-        return definition.resolve(name, shape, attributes.get("axis", 1) if len(scales) > 1 else None, offset)
-
-
-def _quantisation(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.scales, tensor.zero_point
+        axis = attributes.get("axis", 1) if len(scales) > 1 else None
+        axis = axis + len(shape) if axis and axis < 0 else axis
+        tensor = Tensor(name=name, shape=shape, dtype=dtype, scales=scales, zero_point=zero_point, axis=axis)
+        check_tensor(tensor := tensor if codes is None else tensor.holding(codes))
+        return tensor

@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -13,9 +13,10 @@ from onnx.reference import ReferenceEvaluator
 
 from npuseal import files
 from npuseal.errors import InputError, NpusealError
-from npuseal.graph.model import Array, Shape
+from npuseal.graph.model import Array, Graph, Shape
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+UNTRANSLATED = "tflite"  # the domain of a TFLite operator that has no translation; its doc_string may say why
 # Exporters leave these between a constant and its use.
 FOLDED = {"Constant", "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", QUANTISE}
 
@@ -53,7 +54,7 @@ def explaining(context: str) -> Iterator[None]:
         raise InputError(f"{context}: {str(error).strip()[:500] or type(error).__name__}") from None
 
 
-class Source:
+class OnnxModel:
     def __init__(self, model: ModelProto, name: str) -> None:
         """`name` is what messages call it. `notes` gets whatever had to be assumed."""
         self.name = name
@@ -80,11 +81,20 @@ class Source:
         self.names = {*self.inputs, *self.constants, *self.producers}
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
-        with explaining(f"{path}: expected an ONNX model"):
-            model = onnx.load_model_from_string(files.read(path))
+    def read(cls, path: Path) -> Self:
+        return cls.parse(files.read(path), path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> Self:
+        with explaining(f"{path}: expected a TFLite or ONNX model, found neither"):
+            model = onnx.load_model_from_string(data)
+        with explaining(f"{path}: its external data cannot be read"):
             onnx.load_external_data_for_model(model, str(path.parent))
         return cls(model, str(path))
+
+    def with_own_names(self, graph: Graph) -> Graph:
+        """A part of it, with each tensor named as the model's file names it."""
+        return graph
 
     @property
     def is_quantised(self) -> bool:

@@ -1,8 +1,6 @@
 """Rendered YAML as plain data that remembers where each field was written."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,13 +9,11 @@ from ruamel.yaml.error import YAMLError
 
 from npuseal.errors import InputError
 from npuseal.frontends.yaml.render import Rendered
-from npuseal.graph.definition import FieldError
+from npuseal.graph.errors import Location
 from npuseal.schema import M, explain, field_path, findings
 
 MAX_DEPTH = 32
 MAX_VALUES = 300_000  # counts what aliases repeat
-
-Location = tuple[int | str, ...]
 
 
 class Document:
@@ -41,13 +37,6 @@ class Document:
         known = next(location[:end] for end in range(len(location), -1, -1) if location[:end] in self._lines)
         parts = (self._rendered.origin(self._lines[known]), field_path(location), message)
         return InputError(": ".join(filter(None, parts)), hint)
-
-    @contextlib.contextmanager
-    def at(self, *location: int | str, subject: str = "") -> Iterator[None]:
-        try:
-            yield
-        except FieldError as error:
-            raise self.error((*location, *error.field.split(".")), subject + error.message, error.hint) from None
 
     def validate(self, model: type[M], value: object, location: Location = ()) -> M:
         try:
@@ -76,5 +65,6 @@ class Document:
             if key.value in mapping:
                 raise self.error((*location, key.value), "this key appears twice", "Rename or remove one.")
             mapping[key.value] = self._plain(value, (*location, key.value))
-        inherited = mapping.pop("<<") if isinstance(mapping.get("<<"), dict) else {}
+        is_merge = any(key.value == "<<" and not key.style for key, _ in node.value)  # in quotes, it is a name
+        inherited = mapping.pop("<<") if is_merge and isinstance(mapping["<<"], dict) else {}
         return inherited | mapping

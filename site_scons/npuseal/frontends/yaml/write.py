@@ -1,39 +1,71 @@
-"""A part as the files of a graph's folder."""
+"""A graph as the files of its folder, for a user to read and edit."""
 
 import io
+import os
 import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from npuseal import files
 from npuseal.errors import InputError
-from npuseal.frontends.onnx.part import Part
 from npuseal.frontends.yaml.parse import parse_graph
 from npuseal.frontends.yaml.render import render
-from npuseal.graph.model import Graph, Tensor
-from npuseal.project import GRAPH_FILE
+from npuseal.graph.model import Graph, Node, Tensor
+from npuseal.graph.ops import operation_of
+from npuseal.project import GRAPH_FILE, Project
+from npuseal.schema import require_name
+
+# What Jinja would act on, and the marks that `render` counts lines by. They occur only inside quoted names.
+TEMPLATE_SYNTAX = re.compile(r"\{(?=[{%#])|[\ue000\ue001]")
 
 
-def files_of(part: Part, tolerance: int) -> dict[str, bytes]:
-    contents = {}
-    lines = ["# Imported from an ONNX model.", "inputs:"]
-    lines += [f"  {_yaml(name)}: {_tensor(part.tensors[name])}" for name in part.inputs]
-    lines += ["constants:"] if part.constants else []
-    for number, (name, codes) in enumerate(part.constants.items()):
-        file = f"{number:03}-{re.sub(r'[^A-Za-z0-9_.]+', '_', name)[:60]}.npy"
-        np.save(stream := io.BytesIO(), codes)
-        contents[file] = stream.getvalue()
-        lines.append(f"  {_yaml(name)}: {_tensor(part.tensors[name], file=file)}")
-    lines.append("nodes:")
-    for node in part.nodes:
-        lines += [f"  - op: {node.op}", f"    name: {_yaml(node.name)}", f"    inputs: {_yaml(node.inputs)}"]
-        lines += [f"    attributes: {_yaml(node.attributes)}"] if node.attributes else []
-        lines += ["    outputs:", *(f"      {_yaml(name)}: {_tensor(part.tensors[name])}" for name in node.outputs)]
-    lines += [f"outputs: {_yaml(part.outputs)}", f"tolerance: {tolerance}", ""]
-    return contents | {GRAPH_FILE: "\n".join(lines).encode()}
+def save_graph(graph: Graph, project: Project) -> Path:
+    """Write a graph as the folder graphs/NAME, for `scons graph=NAME` to build. It appears whole or not at all.
+
+    Args:
+        graph: A graph with nodes.
+        project: Whose graphs/ folder gets it.
+
+    Returns:
+        The new folder.
+
+    Raises:
+        InputError: The folder exists or cannot be written, or the graph is over the limits of a graph file.
+
+    """
+    require_graph_name(graph.name, "a graph's name")
+    write_folder(folder := project.root / "graphs" / graph.name, graph_folder_files(graph))
+    return folder
+
+
+def graph_folder_files(graph: Graph) -> dict[str, bytes]:
+    contents, constants = {}, {}
+    for number, tensor in enumerate(graph.constants):
+        file = f"{number:03}-{re.sub(r'[^A-Za-z0-9_.]+', '_', tensor.name)[:60]}.npy"
+        np.save(stream := io.BytesIO(), tensor.codes)
+        contents[file], constants[_quoted(tensor.name)] = stream.getvalue(), {"file": file, **_tensor(tensor)}
+    definition = {
+        "inputs": {_quoted(each.name): _tensor(each) for each in graph.select(graph.inputs)},
+        **({"constants": constants} if constants else {}),
+        "nodes": [_node(graph, node) for node in graph.nodes],
+        "outputs": list(map(_quoted, graph.outputs)),
+        "tolerance": graph.tolerance,
+        **({"pins": {name: _quoted(digest) for name, digest in graph.pins.items()}} if graph.pins else {}),
+    }
+    yaml = YAML()
+    yaml.default_flow_style, yaml.width = None, 1 << 30  # a folded line could part an escape from its string
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(definition, text := io.StringIO())
+    escaped = TEMPLATE_SYNTAX.sub(lambda found: f"\\u{ord(found[0]):04x}", text.getvalue())
+    contents[GRAPH_FILE] = escaped.encode()
+    graph_of(graph.name, contents)  # a graph file has limits of its own
+    return contents
 
 
 def graph_of(name: str, contents: Mapping[str, bytes]) -> Graph:
@@ -42,8 +74,14 @@ def graph_of(name: str, contents: Mapping[str, bytes]) -> Graph:
     return parse_graph(name, render(read, f"graphs/{name}", GRAPH_FILE, {}), read)
 
 
+def require_graph_name(name: str, what: str) -> None:
+    require_name(name, what)
+    if name == "all":
+        raise InputError("graph=all means every graph", "Choose another name; nothing was written.")
+
+
 def require_new(path: Path) -> None:
-    if path.exists() or path.is_symlink():
+    if os.path.lexists(path):
         raise InputError(f"{path} already exists", "Choose another name, or remove it.")
 
 
@@ -59,22 +97,24 @@ def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
     files.sync(folder.parent)
 
 
-def _tensor(tensor: Tensor, **more: str) -> str:
-    scale = tensor.scales[0] if tensor.axis is None else tensor.scales
-    fields = {"dtype": tensor.dtype, "shape": tensor.shape, "zero_point": tensor.zero_point, "axis": tensor.axis}
-    return _yaml(more | {key: value for key, value in fields.items() if value is not None} | {"scale": scale})
+def _quoted(name: str) -> object:
+    return DoubleQuotedScalarString(name)
 
 
-def _yaml(value: object) -> str:
-    """Flow style, with nothing in a string that YAML or Jinja would act on. Keys are npuseal's own words."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_yaml, value)) + "]"
-    if isinstance(value, str):
-        return '"' + "".join(c if c.isprintable() and c not in '"\\{' else _escape(ord(c)) for c in value) + '"'
-    return repr(value)
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    fields: dict[str, Any] = {"dtype": tensor.dtype, "shape": list(tensor.shape)}
+    scales = [float(str(np.float32(scale))) for scale in tensor.scales]  # the fewest digits that give the same float32
+    if tensor.axis is not None:
+        return fields | {"axis": tensor.axis, "scale": scales}
+    return fields | ({"scale": scales[0], "zero_point": tensor.zero_point} if scales else {})
 
 
-def _escape(code: int) -> str:
-    return f"\\x{code:02x}" if code < 0x100 else f"\\U{code:08x}"
+def _node(graph: Graph, node: Node) -> dict[str, Any]:
+    attributes = operation_of(node).model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return {
+        "op": node.op,
+        **({"name": _quoted(node.name)} if node.name != node.outputs[0] else {}),
+        "inputs": list(map(_quoted, node.inputs)),
+        **({"attributes": attributes} if attributes else {}),
+        "outputs": {_quoted(each.name): _tensor(each) for each in graph.select(node.outputs)},
+    }

@@ -2,20 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from npuseal.backend.plan import Kernel, Plan, vendor_order
-from npuseal.graph.definition import FieldError
+from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.schema import Model
 
 ACTIVATION_TYPES = ("uint8", "int8", "float16")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-RESHAPE = Kernel("Reshape", "reshape.h", ("const std::vector<uint32_t>&",))
-PAIR = "const std::array<uint32_t, 2>&"
 
 Integer = Annotated[int, Field(strict=True, ge=-(2**53) + 1, le=2**53 - 1)]
 Count = Annotated[int, Field(strict=True, ge=1, le=0xFFFF)]
@@ -25,30 +22,61 @@ Real = Annotated[
 ]
 
 
+# ruff: noqa: ANN401 - each operation names its own inputs
 class Operation(Model):
-    """The fields are the node's attributes, and the docstring is its row in docs/operations.md."""
+    """The fields are the node's attributes, and the docstring is its row in docs/operations.md.
+
+    The methods take the node's inputs by position, with None for one that is left out.
+    """
 
     takes: ClassVar[str] = "X"
-    arity: ClassVar[range] = range(1, 2)
+    arity: ClassVar[range] = range(1, 2)  # the inputs after the least number are optional
     is_elementwise: ClassVar[bool] = False  # each output element depends on the inputs' elements in its place alone
-    kernels: ClassVar[tuple[Kernel, ...]]
-
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        return inputs[0].shape
-
-    def check_types(self, inputs: Sequence[Tensor], output: Tensor) -> None:
-        require_one_type([*inputs, output])
 
     @abstractmethod
-    def evaluate(self, *inputs: Array) -> Array:
-        """The oracle: real numbers in, real numbers out, in float64."""
+    def evaluate(self, *inputs: Any, **_: Any) -> Array | list[Array]:
+        """The ideal result: real numbers in, real numbers out, in float64. A list, for several outputs."""
 
-    def cost(self, inputs: Sequence[Tensor], output: Tensor) -> int:
-        """Roughly how many multiplications one frame takes."""
-        return max(inputs[0].size, output.size)
+    def shape(self, *inputs: Any, **_: Any) -> Shape | list[Shape]:
+        """Of the result. Raises FieldError if the inputs' shapes do not fit."""
+        first: Tensor = inputs[0]
+        return first.shape
 
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        plan.add(self.kernels[0], inputs, [output])
+    def check_types(self, *tensors: Any, **_: Any) -> None:
+        """Takes one output, then the inputs. Raises FieldError."""
+        require_one_type([*tensors[1:], tensors[0]])
+
+    def cost(self, *tensors: Any, **_: Any) -> int:
+        """Takes the first output, then the inputs. Roughly how many multiplications one frame needs."""
+        return int(max(tensors[0].size, tensors[1].size))
+
+    def before_transpose(self, perm: Shape) -> Self | None:  # noqa: ARG002
+        """What does the same to tensors that have yet to be transposed by `perm`, if anything does."""
+        return self if self.is_elementwise else None
+
+    def required_inputs(self, inputs: Sequence[object]) -> int:  # noqa: ARG002
+        return self.arity.start
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+    def shapes(self, inputs: Sequence[Tensor | None]) -> list[Shape]:
+        shapes = self.shape(*inputs)
+        return shapes if isinstance(shapes, list) else [shapes]
+
+    def results(self, inputs: Sequence[Array | None]) -> list[Array]:
+        results = self.evaluate(*inputs)
+        return results if isinstance(results, list) else [results]
+
+
+class AlongAxis(Operation):
+    """It treats one axis specially, and all the others alike."""
+
+    axis: Integer
+
+    def before_transpose(self, perm: Shape) -> Self:
+        return self.model_copy(update={"axis": perm[self.axis]})
 
 
 def require_one_type(tensors: Sequence[Tensor]) -> None:
@@ -87,8 +115,8 @@ def require_weights(x: Tensor, weights: Tensor, bias: Tensor | None, channel_axi
             )
 
 
-def require_shape(tensor: Tensor, expected: Shape) -> None:
-    if tensor.shape != expected:
+def require_shape(tensor: Tensor | None, expected: Shape) -> None:
+    if tensor and tensor.shape != expected:
         raise FieldError("inputs", f"{tensor.name!r}: expected shape {list(expected)}, found {list(tensor.shape)}")
 
 
@@ -96,7 +124,3 @@ def checked_axis(axis: int, shape: Shape, field: str = "axis") -> int:
     if not -len(shape) <= axis < len(shape):
         raise FieldError(f"attributes.{field}", f"expected an axis of {list(shape)}, found {axis}")
     return axis % len(shape)
-
-
-def reshape(plan: Plan, source: Tensor, result: Tensor) -> None:
-    plan.add(RESHAPE, [source], [result], list(vendor_order(result.shape)))

@@ -2,37 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from pydantic import Field
 
-from npuseal.backend.plan import Kernel, Plan, vendor_axis, vendor_order
-from npuseal.graph.definition import FieldError
+from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import RESHAPE, Count, Integer, Operation, checked_axis, require_one_type, reshape
+from npuseal.graph.ops.base import AlongAxis, Count, Integer, Operation, checked_axis, require_one_type
 
 
 class Reshape(Operation):
     """To the attribute `shape`, where 0 keeps a size and one -1 takes what is left. It keeps the quantisation."""
 
-    kernels = (RESHAPE,)
     sizes: Annotated[tuple[Annotated[Integer, Field(ge=-1)], ...], Field(alias="shape", min_length=1)]
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        return self._resolved(inputs[0].shape)
+    @classmethod
+    def to(cls, shape: Shape) -> Self:
+        return cls.model_validate({"shape": shape})
 
-    def check_types(self, inputs: Sequence[Tensor], output: Tensor) -> None:
-        require_one_type([*inputs, output])
-        if (output.scales, output.zero_point) != (inputs[0].scales, inputs[0].zero_point):
-            found = f"expected the quantisation of {inputs[0].describe()}, found {output.describe()}"
-            raise FieldError("outputs", found, "To change the quantisation, follow it with a Clip that has no bounds.")
+    def shape(self, x: Tensor) -> Shape:
+        return self._resolved(x.shape)
 
-    def evaluate(self, *inputs: Array) -> Array:
-        return inputs[0].reshape(self._resolved(inputs[0].shape))
+    def check_types(self, output: Tensor, x: Tensor) -> None:
+        require_one_type([x, output])
+        if output.encoding != x.encoding:
+            found = f"expected the quantisation of {x.describe()}, found {output.describe()}"
+            raise FieldError("outputs", found, "To change the quantisation, follow it with a Requantize.")
 
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        reshape(plan, inputs[0], output)
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self._resolved(x.shape))
 
     def _resolved(self, shape: Shape) -> Shape:
         sizes = [size or (shape[axis] if axis < len(shape) else 0) for axis, size in enumerate(self.sizes)]
@@ -46,37 +45,31 @@ class Reshape(Operation):
 class Transpose(Operation):
     """Permutes the axes; reverses them if there is no `perm`."""
 
-    kernels = (Kernel("Transpose", "transpose.h", ("const std::vector<uint32_t>&",)),)
     perm: tuple[Integer, ...] = ()
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        rank = len(inputs[0].shape)
-        if sorted(self._order(rank)) != list(range(rank)):
+    def shape(self, x: Tensor) -> Shape:
+        rank = len(x.shape)
+        if sorted(self.order(rank)) != list(range(rank)):
             raise FieldError("attributes.perm", f"expected each of 0 to {rank - 1} once, found {list(self.perm)}")
-        return tuple(inputs[0].shape[axis] for axis in self._order(rank))
+        return tuple(x.shape[axis] for axis in self.order(rank))
 
-    def evaluate(self, *inputs: Array) -> Array:
-        return inputs[0].transpose(self.perm or None)
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.perm or None)
 
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        rank = len(output.shape)
-        plan.add(
-            self.kernels[0], inputs, [output], [vendor_axis(axis, rank) for axis in vendor_order(self._order(rank))]
-        )
-
-    def _order(self, rank: int) -> Shape:
+    def order(self, rank: int) -> Shape:
         return self.perm or tuple(reversed(range(rank)))
 
 
-class Concat(Operation):
+class Concat(AlongAxis):
     """Joins tensors along one axis."""
 
     takes = "2 to 32 tensors"
     arity = range(2, 33)
-    kernels = (Kernel("Concat", "concat.h", ("uint32_t", "int")),)
-    axis: Integer
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
+    def required_inputs(self, inputs: Sequence[object]) -> int:
+        return len(inputs)
+
+    def shape(self, *inputs: Tensor) -> Shape:
         axis, shapes = checked_axis(self.axis, inputs[0].shape), [tensor.shape for tensor in inputs]
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) != 1:
             found = ", ".join(str(list(shape)) for shape in shapes)
@@ -86,37 +79,48 @@ class Concat(Operation):
     def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
 
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        plan.add(self.kernels[0], inputs, [output], vendor_axis(self.axis, len(output.shape)), len(inputs))
-
 
 class Slice(Operation):
     """As ONNX's, with its bounds as attributes and positive steps."""
 
-    kernels = (Kernel("StridedSlice", "stridedslice.h", ("std::vector<int32_t>",) * 3 + ("int32_t = 0",) * 3),)
     starts: tuple[Integer, ...]
     ends: tuple[Integer, ...]
     axes: tuple[Integer, ...] = ()
     steps: tuple[Count, ...] = ()
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        shape = tuple(map(len, self._ranges(inputs[0].shape)))
+    def shape(self, x: Tensor) -> Shape:
+        shape = tuple(map(len, self.ranges(x.shape)))
         if 0 in shape:
-            raise FieldError("attributes.ends", f"this slice of {list(inputs[0].shape)} is empty")
+            raise FieldError("attributes.ends", f"this slice of {list(x.shape)} is empty")
         return shape
 
-    def evaluate(self, *inputs: Array) -> Array:
-        return inputs[0][np.ix_(*self._ranges(inputs[0].shape))]
+    def evaluate(self, x: Array) -> Array:
+        return x[np.ix_(*self.ranges(x.shape))]
 
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        ranges = vendor_order(self._ranges(inputs[0].shape))
-        bounds = [r.start for r in ranges], [r.stop for r in ranges], [r.step for r in ranges]
-        plan.add(self.kernels[0], inputs, [output], *bounds)
+    def before_transpose(self, perm: Shape) -> Self:
+        return self.model_copy(update={"axes": tuple(perm[axis] for axis in self.axes or range(len(self.starts)))})
 
-    def _ranges(self, shape: Shape) -> list[range]:
+    def ranges(self, shape: Shape) -> list[range]:
         axes = [checked_axis(axis, shape, "axes") for axis in self.axes or range(len(self.starts))]
         steps = self.steps or (1,) * len(axes)
         if len({len(self.starts), len(self.ends), len(steps), len(axes), len(set(axes))}) != 1:
             raise FieldError("attributes", "expected starts, ends, axes and steps of one length, with no axis twice")
         cuts = dict(zip(axes, map(slice, self.starts, self.ends, steps), strict=True))
         return [range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(shape)]
+
+
+class Split(AlongAxis):
+    """Cuts a tensor along one axis into pieces of the sizes in `split`. It has an output for each."""
+
+    axis: Integer = 0
+    split: Annotated[tuple[Annotated[Integer, Field(ge=1)], ...], Field(min_length=2, max_length=32)]
+
+    def shape(self, x: Tensor) -> list[Shape]:
+        axis = checked_axis(self.axis, x.shape)
+        if sum(self.split) != x.shape[axis]:
+            found = f"expected sizes that add up to {x.shape[axis]}, found {list(self.split)}"
+            raise FieldError("attributes.split", found)
+        return [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in self.split]
+
+    def evaluate(self, x: Array) -> list[Array]:
+        return np.split(x, np.cumsum(self.split[:-1]), self.axis)

@@ -1,63 +1,23 @@
-"""Convolution and pooling, over [N, C, W] or [N, C, H, W]. The vendor gets both as two-dimensional."""
+"""Convolution and pooling, over [N, C, W] or [N, C, H, W]."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field
 
-from npuseal.backend.plan import Argument, Kernel, Plan, vendor_order
-from npuseal.graph.definition import FieldError
+from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import (
-    PAIR,
-    RESHAPE,
-    Count,
-    Flag,
-    Operation,
-    require_one_type,
-    require_shape,
-    require_weights,
-    reshape,
-)
+from npuseal.graph.ops.base import Count, Flag, Operation, require_one_type, require_shape, require_weights
 
 Pad = Annotated[int, Field(strict=True, ge=0, le=0xFFFF)]
-
-
-def _pool_kernel(kind: str) -> Kernel:
-    fixed = ("RoundType = RoundType::FLOOR", "DataLayout = DataLayout::WHCN")
-    return Kernel(
-        "Pool2d",
-        "pool2d.h",
-        (f"PoolType = PoolType::{kind}", "const std::array<uint32_t, 4>&", PAIR, PAIR, *fixed),
-        f"_{kind}",
-    )
 
 
 def _spatial(x: Tensor) -> Shape:
     if len(x.shape) not in {3, 4}:
         raise FieldError("inputs", f"{x.name!r}: expected [N, C, W] or [N, C, H, W], found {list(x.shape)}")
     return x.shape[2:]
-
-
-def _pair(values: Sequence[int], filler: int = 1) -> tuple[int, ...]:
-    return vendor_order((filler, filler, *values)[-2:])
-
-
-def _with_height(shape: Shape) -> Shape:
-    return shape if len(shape) == 4 else (*shape[:2], 1, shape[2])
-
-
-def _add_2d(plan: Plan, kernel: Kernel, inputs: Sequence[Tensor], output: Tensor, *arguments: Argument) -> None:
-    if len(output.shape) == 4:
-        plan.add(kernel, inputs, [output], *arguments)
-        return
-    tall_input, tall_output = (plan.temporary(each, _with_height(each.shape)) for each in (inputs[0], output))
-    reshape(plan, inputs[0], tall_input)
-    plan.add(kernel, [tall_input, *inputs[1:]], [tall_output], *arguments)
-    reshape(plan, tall_output, output)
 
 
 class Window(Operation):
@@ -72,10 +32,10 @@ class Window(Operation):
             if values and len(values) != (count := rank * (1 + (name == "pads"))):
                 raise FieldError(f"attributes.{name}", f"expected {count} numbers, found {list(values)}")
         reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations or (1,) * rank, strict=True)]
-        padded = [size + sum(pads) for size, pads in zip(sizes, self._pads(rank), strict=True)]
+        padded = [size + sum(pads) for size, pads in zip(sizes, self.padding(rank), strict=True)]
         if any(window > size for window, size in zip(reach, padded, strict=True)):
             raise FieldError("inputs", f"a window of {reach} does not fit in {padded}, the padded size of {x.name!r}")
-        if any(max(pads) >= window for pads, window in zip(self._pads(rank), reach, strict=True)):
+        if any(max(pads) >= window for pads, window in zip(self.padding(rank), reach, strict=True)):
             raise FieldError(
                 "attributes.pads", f"expected each to be less than the window, {reach}, found {list(self.pads)}"
             )
@@ -85,15 +45,13 @@ class Window(Operation):
         """A view of shape [N, C, *places, *kernel]."""
         rank = len(kernel)
         strides, dilations = self.strides or (1,) * rank, dilations or (1,) * rank
-        padded = np.pad(x, [(0, 0), (0, 0), *self._pads(rank)], constant_values=fill)
+        padded = np.pad(x, [(0, 0), (0, 0), *self.padding(rank)], constant_values=fill)
         reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
         view = sliding_window_view(padded, reach, axis=tuple(range(2, 2 + rank)))
         return view[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
 
-    def vendor_pads(self, rank: int) -> tuple[int, ...]:
-        return tuple(pad for pads in vendor_order([(0, 0), *self._pads(rank)][-2:]) for pad in pads)
-
-    def _pads(self, rank: int) -> list[tuple[int, int]]:
+    def padding(self, rank: int) -> list[tuple[int, int]]:
+        """Before and after, for each spatial axis."""
         pads = self.pads or (0,) * 2 * rank
         return list(zip(pads[:rank], pads[rank:], strict=True))
 
@@ -103,27 +61,11 @@ class Conv(Window):
 
     takes = "X, W and optionally B"
     arity = range(2, 4)
-    kernels = (
-        Kernel(
-            "Conv2d",
-            "conv2d.h",
-            (
-                "std::array<uint32_t, 4>",
-                PAIR,
-                PAIR,
-                "int32_t",
-                "DataLayout = DataLayout::WHCN",
-                "DataLayout = DataLayout::WHIcOc",
-            ),
-        ),
-        RESHAPE,
-    )
     dilations: tuple[Count, ...] = ()
     group: Count = 1
     kernel_shape: tuple[Count, ...] = ()
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        x, weights, *bias = inputs
+    def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Shape:
         rank, channels, filters = len(_spatial(x)), x.shape[1], weights.shape[0]
         if self.group not in {1, channels} or filters % self.group:
             expected = f"1, or {channels} with a multiple of {channels} filters"
@@ -131,52 +73,33 @@ class Conv(Window):
             raise FieldError("attributes.group", f"expected {expected}, found {self.group} with {filters}", hint)
         kernel = self.kernel_shape or ((1,) * rank + weights.shape)[-rank:]
         require_shape(weights, (filters, channels // self.group, *kernel))
-        for each in bias:
-            require_shape(each, (filters,))
+        require_shape(bias, (filters,))
         return (x.shape[0], filters, *self.places(x, kernel, self.dilations))
 
-    def check_types(self, inputs: Sequence[Tensor], output: Tensor) -> None:
-        require_one_type([inputs[0], output])
-        require_weights(inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None, channel_axis=0)
+    def check_types(self, output: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
+        require_one_type([x, output])
+        require_weights(x, weights, bias, channel_axis=0)
 
-    def cost(self, inputs: Sequence[Tensor], output: Tensor) -> int:
-        return output.size * math.prod(inputs[1].shape[1:])
+    def cost(self, output: Tensor, _x: Tensor, weights: Tensor, _bias: Tensor | None = None) -> int:
+        return output.size * math.prod(weights.shape[1:])
 
-    def evaluate(self, *inputs: Array) -> Array:
-        x, weights, *bias = inputs
+    def evaluate(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
         windows = self.windows(x, weights.shape[2:], self.dilations)
         places = windows.shape[2 : x.ndim]
         patches = windows.reshape(len(x), self.group, -1, math.prod(places), math.prod(weights.shape[2:]))
         filters = weights.reshape(self.group, len(weights) // self.group, weights.shape[1], -1)
         sums = np.einsum("ngcpk,gfck->ngfp", patches, filters, optimize=True).reshape(len(x), -1, *places)
-        return np.asarray(sums + sum(each.reshape(-1, *(1,) * len(places)) for each in bias))
-
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        x, weights, *bias = inputs
-        shape, axis, multiplier = _with_height(weights.shape), weights.axis, 0
-        if self.group > 1:  # the vendor keeps depthwise filters along the second axis
-            shape, axis, multiplier = (1, shape[0], *shape[2:]), None if axis is None else 1, shape[0] // self.group
-        filters = weights.model_copy(update={"shape": shape, "axis": axis})
-        arguments = (self.vendor_pads(len(x.shape) - 2), _pair(self.strides), _pair(self.dilations), multiplier)
-        _add_2d(plan, self.kernels[0], [x, filters, *bias], output, *arguments)
+        return np.asarray(sums if bias is None else sums + bias.reshape(-1, *(1,) * len(places)))
 
 
 class Pool(Window):
     kernel_shape: Annotated[tuple[Count, ...], Field(min_length=1)]
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        return (*inputs[0].shape[:2], *self.places(inputs[0], self.kernel_shape))
+    def shape(self, x: Tensor) -> Shape:
+        return (*x.shape[:2], *self.places(x, self.kernel_shape))
 
-    def cost(self, inputs: Sequence[Tensor], output: Tensor) -> int:  # noqa: ARG002
+    def cost(self, output: Tensor, _: Tensor) -> int:
         return output.size * math.prod(self.kernel_shape)
-
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        arguments = (self.vendor_pads(len(self.kernel_shape)), _pair(self.kernel_shape), _pair(self.strides))
-        _add_2d(plan, self.kernel, inputs, output, *arguments)
-
-    @property
-    def kernel(self) -> Kernel:
-        return self.kernels[0]
 
     @property
     def window_axes(self) -> tuple[int, ...]:
@@ -186,38 +109,26 @@ class Pool(Window):
 class MaxPool(Pool):
     """1-D or 2-D, rounding the output's size down."""
 
-    kernels = (_pool_kernel("MAX"), RESHAPE)
-
-    def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(self.windows(inputs[0], self.kernel_shape, fill=-np.inf).max(self.window_axes))
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(self.windows(x, self.kernel_shape, fill=-np.inf).max(self.window_axes))
 
 
 class AveragePool(Pool):
     """1-D or 2-D, rounding the output's size down."""
 
-    kernels = (_pool_kernel("AVG"), _pool_kernel("AVG_ANDROID"), RESHAPE)
     count_include_pad: Flag = 0
 
-    @property
-    def kernel(self) -> Kernel:
-        return self.kernels[any(self.pads) and not self.count_include_pad]
-
-    def evaluate(self, *inputs: Array) -> Array:
-        sums = self.windows(inputs[0], self.kernel_shape).sum(self.window_axes)
-        counted = self.windows(np.ones_like(inputs[0]), self.kernel_shape, fill=self.count_include_pad)
+    def evaluate(self, x: Array) -> Array:
+        sums = self.windows(x, self.kernel_shape).sum(self.window_axes)
+        counted = self.windows(np.ones_like(x), self.kernel_shape, fill=self.count_include_pad)
         return np.asarray(sums / counted.sum(self.window_axes))
 
 
 class GlobalAveragePool(Operation):
     """The mean of each channel, over one or two spatial axes."""
 
-    kernels = (_pool_kernel("AVG"), RESHAPE)
+    def shape(self, x: Tensor) -> Shape:
+        return x.shape[:2] + (1,) * len(_spatial(x))
 
-    def shape(self, inputs: Sequence[Tensor]) -> Shape:
-        return inputs[0].shape[:2] + (1,) * len(_spatial(inputs[0]))
-
-    def evaluate(self, *inputs: Array) -> Array:
-        return np.asarray(inputs[0].mean(tuple(range(2, inputs[0].ndim)), keepdims=True))
-
-    def lower(self, plan: Plan, inputs: Sequence[Tensor], output: Tensor) -> None:
-        _add_2d(plan, self.kernels[0], inputs, output, (0, 0, 0, 0), _pair(inputs[0].shape[2:]), (1, 1))
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x.mean(tuple(range(2, x.ndim)), keepdims=True))

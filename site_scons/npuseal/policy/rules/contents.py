@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 
 from npuseal.backend import table as layout
-from npuseal.backend.lookup import lookup_table
-from npuseal.backend.plan import Plan
-from npuseal.graph.ops import lower
+from npuseal.backend.kernels import kernel_named
+from npuseal.backend.lookup import gets_table, lookup_table, table_rows
+from npuseal.backend.plan import runner_plan
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject
 from npuseal.schema import sha256
@@ -29,24 +29,26 @@ def _require_read(subject: Subject, place: range, what: str) -> None:
 def _graph_table(subject: Subject) -> tuple[range, layout.Table]:
     place, table = subject.tables.graph()
     _require_read(subject, place, "graph table")
+    if subject.sealed_tables and table.version != (sealed := subject.sealed_tables.layout):
+        raise UndecidedError(f"expected a graph table of layout {sealed}, as was sealed, found {table.version}")
     return place, table
 
 
 class Operations(Rule):
     id = "operations"
     proves = (
-        "It constructs each kind of TIM-VX operation as often as the graph needs it, on its longest path, and no other "
-        'kind; the table wires them and sets their arguments as the graph does. With `of = "nbg"`: one NBG alone.'
+        "It constructs each kind of TIM-VX operation as often as the plan does, on its longest path, and no other "
+        'kind; the table gives their kinds, tensors and arguments as the plan does. With `of = "nbg"`: one NBG alone.'
     )
-    cannot_see = "That each constructor is given its own row of the table. Qualification tests that."
+    cannot_see = "That each constructor is given its own row of the table. The fixed code stops if it is not."
     fix = REBUILD
 
     of: Literal["graph", "nbg"]
 
     def check(self, subject: Subject) -> Iterator[Finding]:
         code = subject.code
-        plan = lower(subject.require_graph()) if self.of == "graph" else None
-        expected = Counter(step.kernel.cpp_class for step in plan.steps) if plan else Counter(NBG=1)
+        plan = subject.plan if self.of == "graph" else None
+        expected = Counter(kernel_named(step.kernel).cpp_class for step in plan.steps) if plan else Counter(NBG=1)
         symbols: dict[str, list[str]] = {kind: [] for kind in expected}
         for symbol in subject.elf.imports:
             if constructor := CONSTRUCTOR.fullmatch(symbol.name):
@@ -59,20 +61,25 @@ class Operations(Rule):
                 message = f"expected {expected[kind]} {kind} operations, found {amount}"
                 yield code.finding(message, calls[0].instruction) if calls else Finding(message=message)
         if plan:
-            (place, table), wanted = _graph_table(subject), layout.compile_table(plan)
-            if _wiring(table) != _wiring(wanted):
-                yield Finding(message="the operations' tensors or arguments are not the graph's", address=place.start)
+            place, table = _graph_table(subject)
+            if _wiring(table) != _wiring(layout.table_of(plan, table.version)):
+                yield Finding(
+                    message="the operations' kinds, tensors or arguments are not the plan's", address=place.start
+                )
 
 
 def _wiring(table: layout.Table) -> list[tuple[int, ...]]:
-    ends = [*(first for _, _, first in table.steps[1:]), len(table.words)]
-    return [(*step[:2], *table.words[step[2] : end]) for step, end in zip(table.steps, ends, strict=False)]
+    """Each step's row, with its words in place of where they begin."""
+    at = table.layout.step_fields.index("first word")
+    ends = [*(step[at] for step in table.steps[1:]), len(table.words)]
+    rows = zip(table.steps, ends, strict=False)
+    return [(*step[:at], *step[at + 1 :], *table.words[step[at] : end]) for step, end in rows]
 
 
 class Tensors(Rule):
     id = "tensors"
     proves = (
-        "The one tensor table is read-only, is read by the code, and equals the graph's in roles, types, shapes, "
+        "The one tensor table is read-only, is read by the code, and equals the plan's in roles, types, shapes, "
         'scale bits and zero points. With `of = "nbg"`: the inputs and outputs alone.'
     )
     cannot_see = "That the code uses the table faithfully. The NBG's own descriptors and qualification test that."
@@ -81,24 +88,24 @@ class Tensors(Rule):
     of: Literal["graph", "nbg"]
 
     def check(self, subject: Subject) -> Iterator[Finding]:
-        graph = subject.require_graph()
-        plan = lower(graph) if self.of == "graph" else Plan(graph)
-        (place, table), wanted = _graph_table(subject), layout.compile_table(plan)
+        plan = subject.plan if self.of == "graph" else runner_plan(subject.require_graph())
+        place, table = _graph_table(subject)
+        wanted = layout.table_of(plan, table.version)
         counts = [(len(each.tensors), each.inputs, each.outputs) for each in (wanted, table)]
         if counts[0] != counts[1]:
             expected, found = ("{} tensors, {} inputs and {} outputs".format(*count) for count in counts)
             yield Finding(message=f"expected {expected}, found {found}", address=place.start)
             return
-        for index, (_, tensor) in enumerate(plan.tensors):
+        for index, tensor in enumerate(plan.tensors):
             for (field, want), (_, have) in zip(_fields(wanted, index), _fields(table, index), strict=False):
                 if want != have:
-                    address = place.start + 32 + 4 * len(layout.TENSOR_FIELDS) * index
+                    address = place.start + 32 + 4 * len(table.layout.tensor_fields) * index
                     yield Finding(message=f"{tensor.name!r}: {field}: expected {want}, found {have}", address=address)
                     break
 
 
 def _fields(table: layout.Table, index: int) -> Iterator[tuple[str, object]]:
-    row = dict(zip(layout.TENSOR_FIELDS, table.tensors[index], strict=True))
+    row = dict(zip(table.layout.tensor_fields, table.tensors[index], strict=True))
     yield from row.items()
     scales = itertools.chain(table.words[row["first scale"] :][: row["scale count"]], itertools.repeat(0))
     for bits in itertools.islice(scales, row["scale count"]):
@@ -107,19 +114,21 @@ def _fields(table: layout.Table, index: int) -> Iterator[tuple[str, object]]:
 
 class Constants(Rule):
     id = "constants"
-    proves = "The one table of constants is read-only, is read by the code, and equals the graph's byte for byte."
+    proves = "The one table of constants is read-only, is read by the code, and equals the plan's byte for byte."
     cannot_see = "What the vendor's compiler makes of them. Qualification tests that."
     fix = REBUILD
 
     def check(self, subject: Subject) -> Iterator[Finding]:
-        plan, (address, found) = lower(subject.require_graph()), subject.tables.weights
+        plan, (address, found) = subject.plan, subject.tables.weights
         subject.tables.find(layout.WEIGHTS_MAGIC, "table of constants")
         _require_read(subject, range(address - 16, address + 1), "table of constants")
         if len(found) != len(plan.weights):
             message = f"expected {len(plan.weights):,} bytes of constants, found {len(found):,}"
             yield Finding(message=message, address=address)
         elif (offset := _first_difference(found, memoryview(plan.weights))) is not None:
-            owners = (t.name for _, t in plan.tensors if t.offset is not None and 0 <= offset - t.offset < t.nbytes)
+            owners = (
+                t.name for t in plan.tensors if t.offset is not None and 0 <= offset - t.offset < t.load(None).nbytes
+            )
             what = next((f"the constant {name!r}" for name in owners), "a byte between the constants")
             yield Finding(message=f"{what} differs from the graph's", address=address + offset)
 
@@ -143,7 +152,8 @@ class CpuTable(Rule):
         _require_read(subject, range(address - 16, address + 1), "CPU table")
         if graph.lacks_weights:
             raise NotApplicableError("the graph's weights were not given")
-        if found != lookup_table(graph):
+        has_table = subject.sealed_tables.has_cpu_table if subject.sealed_tables else gets_table(graph)
+        if len(found) != 256 * table_rows(graph) * has_table or (has_table and found != lookup_table(graph)):
             yield Finding(message="the table is not the oracle's for this graph", address=address)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from npuseal.graph.ops import lower
 from npuseal.policy.cpp import mentions
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject, matches
@@ -32,11 +31,11 @@ class ForbiddenStrings(Rule):
 
 
 def _weights(subject: Subject) -> range:
-    """Weights can spell anything by chance. The `constants` rule compares them with the graph's."""
+    """Weights can spell anything by chance. The `constants` rule compares them with the plan's."""
     with contextlib.suppress(UndecidedError):
-        if subject.graph and subject.graph.weights:
+        if subject.sealed_plan or (subject.graph and not subject.sealed_tables and not subject.graph.lacks_weights):
             address, weights = subject.tables.weights
-            return range(address, address + min(len(weights), len(lower(subject.graph).weights)))
+            return range(address, address + min(len(weights), len(subject.plan.weights)))
     return range(0)
 
 

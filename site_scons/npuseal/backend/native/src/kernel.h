@@ -17,8 +17,10 @@ namespace npuseal::vx {
 tim::vx::Graph& graph();
 void bind(tim::vx::Operation& operation, uint32_t step);
 
-inline Words arguments_of(uint32_t step) {
+// Policy compares each row's kernel with the plan's. This makes sure that no other kernel is made from the row.
+inline Words arguments_of(uint32_t step, uint32_t kernel) {
   const StepRow& row = step_rows()[step];
+  if (row.kernel != kernel) __builtin_trap();
   return Words(table_words() + row.first_word + row.input_count + row.output_count);
 }
 

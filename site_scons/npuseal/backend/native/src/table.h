@@ -20,7 +20,7 @@ struct TensorRow {
 
 // From first_word on: the step's input tensors, its output tensors, then its constructor's arguments.
 struct StepRow {
-  uint32_t input_count, output_count, first_word;
+  uint32_t input_count, output_count, first_word, kernel;
 };
 
 // The tensors follow it (inputs, outputs, then the rest), then the steps, then the words.

@@ -1,4 +1,4 @@
-// Reads a kernel's constructor arguments from 32-bit words, as backend/plan.py writes them.
+// Reads a kernel's constructor arguments from 32-bit words, as backend/kernel.py writes them.
 #pragma once
 
 #include <array>

@@ -1,0 +1,53 @@
+"""`npuseal import`. The extras are imported only when it runs."""
+
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from npuseal import files
+from npuseal.cli import print_facts
+from npuseal.cli.options import PATH
+from npuseal.project import Project
+from npuseal.text import printable
+
+
+def _names(_context: click.Context, _option: click.Parameter, text: str) -> list[str]:
+    return list(filter(None, map(str.strip, text.split(","))))
+
+
+@click.command("import")
+@click.argument("model", type=PATH)
+@click.option("--name", required=True, metavar="NAME", help="Write graphs/NAME/, which must not exist.")
+@click.option("--inputs", default="", metavar="A,B", callback=_names, help="Start at these tensors of the model.")
+@click.option("--outputs", default="", metavar="C,D", callback=_names, help="End at these tensors of the model.")
+@click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model on these samples.")
+@click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
+@click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=1, show_default=True, help="In codes.")
+def import_(
+    model: Path,
+    name: str,
+    inputs: list[str],
+    outputs: list[str],
+    calibrate: Path | None,
+    save_qdq: Path | None,
+    tolerance: int,
+) -> None:
+    """Turn a TFLite or ONNX model, or a part of one, into a graph to edit and build."""
+    from npuseal.frontends.models import import_model
+    from npuseal.frontends.yaml.write import require_graph_name, require_new, save_graph
+
+    project = Project.here()
+    require_graph_name(name, "--name")
+    for path in filter(None, (project.root / "graphs" / name, save_qdq)):
+        require_new(path)
+    imported = import_model(model, name, inputs=inputs, outputs=outputs, calibrate=calibrate, tolerance=tolerance)
+    folder = save_graph(graph := imported.graph, project)
+    if save_qdq:
+        files.write(save_qdq, imported.source.model.SerializeToString())
+    for note in imported.notes:
+        click.echo(printable(f"note: {note}"))
+    facts = {f"input {each.name}": each.describe() for each in graph.select(graph.inputs)}
+    facts |= {f"output {each.name}": each.describe() for each in graph.select(graph.outputs)}
+    facts["nodes"] = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in graph.nodes).most_common())
+    print_facts(f"Wrote {project.show(folder)}", facts | {"next": f"scons graph={name}"})

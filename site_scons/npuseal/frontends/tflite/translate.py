@@ -1,0 +1,77 @@
+"""A TFLite file as an ONNX model that computes the same: QDQ where it is quantised, plain float32 elsewhere.
+
+Each TFLite tensor X is the ONNX tensor X, with the same type and layout. Convolutions and pools are wrapped in
+Transposes, which a graph pass cancels. An operator that has no translation becomes a node in the domain "tflite",
+so that an importer can list every refusal, or take a part of the model that has none.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from npuseal.frontends.onnx.source import UNTRANSLATED
+from npuseal.frontends.tflite.builder import OPSET, Builder, UnsupportedError
+from npuseal.frontends.tflite.model import Operator, Tensor
+from npuseal.frontends.tflite.operators import OPERATORS
+from npuseal.frontends.tflite.reader import NUMPY_TYPES, read
+
+OTHER_TYPES = {"string": TensorProto.STRING, "bfloat16": TensorProto.BFLOAT16}
+
+
+def translate(data: bytes, source: str) -> ModelProto:
+    """Translate the bytes of a TFLite file, leaving out the operators that its outputs do not need.
+
+    Raises InputError, which calls the file `source`, if it is damaged. An unsupported operator raises nothing: its
+    node is in the domain UNTRANSLATED, with the reason in its doc_string unless the operator is unknown.
+    """
+    model = read(data, source)
+    builder = Builder(model.tensors)
+    translations = [_nodes_of(builder, operator) for operator in model.operators if operator.outputs]
+    needed = {tensor.name for tensor in model.outputs}
+    kept = []
+    for nodes in reversed(translations):
+        if any(name in needed for node in nodes for name in node.output):
+            kept.append(nodes)
+            needed.update(name for node in nodes for name in node.input)
+    nodes = [node for each in reversed(kept) for node in each]
+    inner = {name for node in nodes for name in node.output} - {tensor.name for tensor in model.outputs}
+    graph = helper.make_graph(
+        nodes,
+        "main",
+        inputs=[_value_info(tensor) for tensor in model.inputs],
+        outputs=[_value_info(tensor) for tensor in model.outputs],
+        initializer=[numpy_helper.from_array(data, name) for name, data in builder.constants.items() if name in needed],
+        value_info=[_value_info(tensor) for tensor in model.tensors if tensor.name in inner],
+    )
+    opsets = [helper.make_opsetid("", OPSET)]
+    if any(node.domain == UNTRANSLATED for node in nodes):
+        opsets.append(helper.make_opsetid(UNTRANSLATED, 1))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="npuseal")
+
+
+def _nodes_of(builder: Builder, operator: Operator) -> list[NodeProto]:
+    if operator.is_custom or operator.kind not in OPERATORS:
+        return [_untranslated(operator, "it is a custom operator" if operator.is_custom else "")]
+    builder.start(operator.outputs[0].name)
+    inputs = tuple(tensor and builder.folded.get(tensor, tensor) for tensor in operator.inputs)
+    try:
+        OPERATORS[operator.kind](builder, replace(operator, inputs=inputs))
+    except UnsupportedError as error:
+        return [_untranslated(operator, str(error))]
+    return builder.nodes
+
+
+def _untranslated(operator: Operator, reason: str) -> NodeProto:
+    """It reads and writes codes, as the operator does. An input that has no value in ONNX is omitted."""
+    inputs = ["" if each is None or each.unreadable or 0 in each.shape else each.name for each in operator.inputs]
+    outputs = [tensor.name for tensor in operator.outputs]
+    return helper.make_node(operator.kind, inputs, outputs, outputs[0], reason, UNTRANSLATED)
+
+
+def _value_info(tensor: Tensor) -> ValueInfoProto:
+    if tensor.dtype in NUMPY_TYPES:
+        dtype = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+    else:
+        dtype = OTHER_TYPES.get(tensor.dtype, TensorProto.UNDEFINED)
+    return helper.make_tensor_value_info(tensor.name, dtype, tensor.shape)
