@@ -9,6 +9,7 @@ import pytest
 from graphs import UNPINNED, graph_from
 from npuseal.project import Project
 from projects import REPOSITORY, Folder
+from tflite_files import small_classifier
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -19,10 +20,19 @@ def blocks(page, language):
 
 def test_the_readmes_commands_work_and_print_what_it_shows(tmp_path):
     checkout = Folder.checkout(tmp_path / "npuseal")
+    checkout.write("model.tflite", small_classifier())
     commands = "".join(blocks("README.md", "sh")).replace("./run pytest\n", "")
     printed = checkout.run("sh", "-e", "-c", commands).stdout
     for line in "".join(blocks("README.md", "text")).splitlines():
         assert line.partition("…")[0] in printed
+
+
+@pytest.mark.slow
+def test_the_walk_through_adds_an_operation_with_one_file(tmp_path):
+    checkout, page = Folder.checkout(tmp_path / "npuseal"), "docs/adding-an-operation.md"
+    checkout.write("site_scons/npuseal/graph/ops/mish.py", blocks(page, "python")[0])
+    checkout.write("graphs/mish/graph.yaml.j2", blocks(page, "yaml")[0])
+    assert "Sealed dist/mish-sim.tar" in checkout.scons("graph=mish").stdout
 
 
 def test_the_example_graph_is_erf_mask():
