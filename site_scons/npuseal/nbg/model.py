@@ -77,6 +77,8 @@ class Nbg:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     layers: tuple[str, ...]
+    layer_ids: tuple[int, ...]
+    pool_bytes: int  # the memory that it asks for, for the tensors between its layers
     sections: tuple[Section, ...]  # in file order
     regions: tuple[Region, ...]  # in file order, every byte in exactly one
 

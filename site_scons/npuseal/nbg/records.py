@@ -17,6 +17,12 @@ def read_network_name(file: Container) -> str:
     return _name("network", bytes(file.data[offset : offset + 64]))
 
 
+def read_pool_bytes(file: Container) -> int:
+    if file.version >= V2_0:
+        return sum(size for (size,) in file.records(Type.MEMORY_POOL, "Q"))
+    return int.from_bytes(file.data[348:352], "little")
+
+
 def read_layers(file: Container) -> tuple[str, ...]:
     return tuple(_name(f"layer {i}", name) for i, (name,) in enumerate(file.records(Type.LAYERS, "64s")))
 

@@ -1,0 +1,94 @@
+"""Which engine runs each node, and what the vendor's compiler estimates that it costs.
+
+Three things that a compile leaves are joined here. The log has a block for each operation, in the order of the NBG's
+layers. The NBG gives each layer an id. A trace file gives those ids for each step of the plan.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from npuseal.backend.plan import Plan
+from npuseal.schema import Model
+
+# They make the compiler print its estimates and write TRACE_FILE, and change no byte of the NBG.
+PROFILE_SETTINGS = {
+    "NN_EXT_SHOW_PERF": "1",
+    "VIV_VX_DEBUG_LEVEL": "1",
+    "VIV_VX_ENABLE_PRINT_TARGET": "1",
+    "VIV_VX_DUMP_NODE_TRACE_DB": "1",
+}
+TRACE_FILE = "node_trace_db.json"
+
+Engine = Literal["nn", "tp", "shader"]
+ENGINES: dict[str, Engine] = {"NN": "nn", "TP": "tp", "SH": "shader"}
+BLOCK = re.compile(
+    r"^layer_id:(?P<layer_id>\d+) layer_name:(?P<kernel>.*)\n"
+    r"operation_id:(?P<operation_id>\d+) operation_name:(?P<operation>.*) operation_target:\w+_(?P<engine>NN|TP|SH)\n"
+    r"(?:.*\n)*?ReadBW: (?P<read>\d+)\nWriteBW: (?P<write>\d+)\nCycleCount: (?P<cycles>\d+)",
+    re.MULTILINE,
+)
+
+
+class Layer(Model):
+    """One operation of one engine. A node may take several, and one may do the work of several nodes."""
+
+    nodes: tuple[str, ...]  # none for a copy that the vendor added, such as from int8 to uint8
+    engine: Engine
+    kernel: str  # this and `operation` are the vendor's names
+    operation: str
+    cycles: int
+    read_bytes: int  # from and to main memory
+    write_bytes: int
+
+
+class Profile(Model):
+    format: Literal[1] = 1
+    layers: tuple[Layer, ...]
+    clock_mhz: int  # that the vendor assumes
+    sram_bytes: int  # the most on-chip memory in use at once
+    pool_bytes: int  # the main memory that the NBG asks for, for the tensors between its layers
+
+    @property
+    def cycles(self) -> int:
+        return sum(layer.cycles for layer in self.layers)
+
+
+def parse_profile(log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int) -> Profile:
+    """`layer_ids` and `pool_bytes` are the NBG's. Nothing else of the log is kept, as it holds addresses."""
+    tiles = defaultdict(list)  # a large operation is done, and listed, in several
+    for block in BLOCK.finditer(log):
+        tiles[block["layer_id"], block["operation_id"]].append(block)
+    listed = list(dict.fromkeys(layer for layer, _ in tiles))
+    ids = dict(zip(listed, layer_ids, strict=True)) if len(listed) == len(layer_ids) else {}
+    nodes = _nodes_by_id(trace, plan)
+    layers = [
+        Layer(
+            nodes=tuple(nodes.get(ids.get(layer, -1), ())),
+            engine=ENGINES[blocks[0]["engine"]],
+            kernel=blocks[0]["kernel"].rpartition(".")[2],
+            operation=blocks[0]["operation"].partition("VXNNE_OPERATOR_")[2].lower(),
+            cycles=sum(int(each["cycles"]) for each in blocks),
+            read_bytes=sum(int(each["read"]) for each in blocks),
+            write_bytes=sum(int(each["write"]) for each in blocks),
+        )
+        for (layer, _), blocks in tiles.items()
+    ]
+    clock, sram = (_largest(label, log) for label in ("FreqInMHZ:", "VIPSRAM: Peak used"))
+    return Profile(layers=tuple(layers), clock_mhz=clock, sram_bytes=sram, pool_bytes=pool_bytes)
+
+
+def _nodes_by_id(trace: bytes, plan: Plan) -> dict[int, dict[str, None]]:
+    """The vendor counts the plan's steps from 1, and gives what it adds itself far higher numbers."""
+    nodes: dict[int, dict[str, None]] = defaultdict(dict)
+    for entry in sorted(json.loads(trace or b"[]") or (), key=lambda entry: entry["uid"]["id"]):
+        if 0 < (step := entry["uid"]["id"]) <= len(plan.steps):
+            for layer in entry["profile_node_ids"] or ():
+                nodes[layer["node_id"]][plan.steps[step - 1].node] = None
+    return nodes
+
+
+def _largest(label: str, log: str) -> int:
+    return max(map(int, re.findall(rf"\b{label} (\d+)", log)), default=0)
