@@ -18,6 +18,7 @@ from typing import Literal, Self, get_args
 
 import numpy as np
 
+from npuseal.backend.chip.reference import reference_of
 from npuseal.bundle.verify import Verified
 from npuseal.devices.device import place_of
 from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError, unknown
@@ -25,7 +26,6 @@ from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.graph.model import Array
-from npuseal.graph.oracle import Oracle
 from npuseal.graph.timeouts import timeouts
 from npuseal.project import Project
 from npuseal.sandbox import Channel
@@ -40,7 +40,7 @@ class Counters:
 
     Attributes:
         npu_frames: The frames that the NPU computed.
-        cpu_frames: The frames that the oracle computed.
+        cpu_frames: The frames that the CPU computed.
         npu_starts: How often a runner was started: 0 or 1.
         failure: Why the NPU is no longer used, or None.
         ran_on: What "NPU" means here, once it has answered: `simulator` or `device`.
@@ -61,8 +61,8 @@ class Session:
 
     Args:
         verified: The bundle, from `Project.verified`.
-        mode: `strict` uses the NPU alone, `cpu` the oracle alone, and `hybrid` the NPU until it first fails and the
-            oracle after that.
+        mode: `strict` uses the NPU alone, `cpu` the chip's reference alone, and `hybrid` the NPU until it first fails
+            and the reference after that.
         context: Where the runner is started.
         timeout: The seconds that one frame may take. By default it follows the graph's size.
 
@@ -84,7 +84,8 @@ class Session:
         self.graph, self.mode, self.counters = verified.bundle.graph, mode, Counters()
         if self.graph.is_contract and mode != "strict":
             raise InputError(f"{verified.bundle.source}: a bare contract has no CPU path", 'Use mode="strict".')
-        self._oracle, self._timeout = Oracle(self.graph), timeout or timeouts(self.graph).frame_seconds
+        self._reference = reference_of(self.graph, verified.bundle.arithmetic)
+        self._timeout = timeout or timeouts(self.graph).frame_seconds
         self._runner, self._turn = contextlib.ExitStack(), threading.Lock()
         self._channel: Channel | None = None
         self._is_closed = False
@@ -143,7 +144,7 @@ class Session:
             if self.mode == "strict":
                 raise RefusedError(f"{graph.name}: the NPU is not tried again: {self.counters.failure}")
             self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + 1)
-            return self._oracle(inputs)
+            return self._reference(inputs)
 
     def close(self) -> None:
         """End the runner. Closing a session again does nothing.
@@ -216,8 +217,8 @@ def open(  # noqa: A001 - as in gzip.open
 
     Args:
         bundle: The bundle's file.
-        mode: `strict` uses the NPU alone, `cpu` the oracle alone, and `hybrid` the NPU until it first fails and the
-            oracle after that.
+        mode: `strict` uses the NPU alone, `cpu` the chip's reference alone, and `hybrid` the NPU until it first fails
+            and the reference after that.
         device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
         sandbox: What isolates the virtual device: `bwrap` or `docker`.
         timeout: The seconds that one frame may take. By default it follows the graph's size.

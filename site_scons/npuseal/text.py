@@ -28,9 +28,21 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shorten(text: str, length: int) -> str:
+    """The middle goes, since generated names differ at their ends."""
+    text, half = printable(text), (length - 1) // 2
+    return text if len(text) <= length else f"{text[:half]}…{text[-half:]}"
+
+
 def format_facts(title: str, facts: dict[str, str]) -> str:
+    """A fact of several lines has its label on each."""
     width = max(map(len, facts), default=0) + 2
-    return printable("\n".join([title, *(f"  {label:{width}}{text}" for label, text in facts.items())]))
+    lines = [f"  {label:{width}}{line}" for label, text in facts.items() for line in text.split("\n")]
+    return printable("\n".join([title, *lines]))
 
 
 def load_toml(data: bytes | memoryview, source: str) -> dict[str, Any]:

@@ -102,7 +102,7 @@ class _Checker:
         for _ in range(min(-(-SAMPLES // size), MAX_TRIALS)):
             yield {tensor.name: tensor.dequantise(self.codes(tensor)) for tensor in tensors}
         for end in (0, 1) if size < 16 * SAMPLES else ():
-            yield {tensor.name: np.full(tensor.shape, _range(tensor)[end]) for tensor in tensors}
+            yield {tensor.name: np.full(tensor.shape, tensor.span[end]) for tensor in tensors}
 
     def codes(self, tensor: Tensor) -> Array:
         """Never the zero point, which would hide the weight that it meets."""
@@ -113,14 +113,9 @@ class _Checker:
         return np.asarray(codes + (codes >= tensor.zero_point))
 
 
-def _range(tensor: Tensor) -> Array:
-    limits = np.finfo(tensor.dtype) if tensor.is_float else np.iinfo(tensor.dtype)
-    return tensor.dequantise(np.array([limits.min, limits.max]))
-
-
 def _agrees(tensor: Tensor, ideal: Array, found: Array, *, is_rounded: bool) -> bool:
     """A rounded result may take either side of a tie."""
     if is_rounded:
-        ideal = np.clip(ideal, *_range(tensor))
+        ideal = np.clip(ideal, *tensor.span)
     code = tensor.scales[0] if tensor.scales else np.spacing(np.minimum(np.abs(ideal), 2**15).astype(tensor.dtype))
     return bool(np.all(np.abs(found - ideal) <= np.float64(code) * (NOISE + 0.5 * is_rounded) + 1e-12 * np.abs(ideal)))

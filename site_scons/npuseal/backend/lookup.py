@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from npuseal.backend.chip.arithmetic import Arithmetic
+from npuseal.backend.chip.reference import Reference
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.oracle import Oracle
@@ -25,12 +27,13 @@ def gets_table(graph: Graph) -> bool:
     return 0 < table_rows(graph) <= MAX_ROWS
 
 
-def lookup_table(graph: Graph) -> bytes:
+def lookup_table(graph: Graph, arithmetic: Arithmetic | None = None) -> bytes:
     """Rows of 256 answers."""
     if not (rows := table_rows(graph)):
         return b""
     (x,) = graph.select(graph.inputs)
     shape = (1,) * len(x.shape) if rows == 1 else x.shape
     codes = np.arange(256, dtype=np.uint8).view(x.dtype).reshape(256, *(1 for _ in shape))
-    (answers,) = Oracle(graph)({x.name: np.broadcast_to(codes, (256, *shape))}).values()
+    frames = {x.name: np.broadcast_to(codes, (256, *shape))}
+    (answers,) = (Reference(graph, arithmetic).batch if arithmetic else Oracle(graph))(frames).values()
     return answers.reshape(256, -1).T.tobytes()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.build.options import Pairs
-from npuseal.build.outputs import read_graph, read_plan
+from npuseal.build.outputs import read_arithmetic, read_graph, read_plan
 from npuseal.bundle.members import binaries_of
 from npuseal.errors import InputError
 from npuseal.policy import Policy, Subject
@@ -26,7 +26,7 @@ def prepare_check(
 ) -> tuple[Policy, Subject]:
     """For a program in build/TARGET/GRAPH, whatever is not named is taken from that build."""
     elf, folder = parse_elf(files.read(binary), str(binary)), binary.absolute().parent.parent
-    graph = plan = None
+    graph = plan = arithmetic = None
     if graph_name:
         from npuseal.frontends.yaml.load import load_graph
 
@@ -34,6 +34,7 @@ def prepare_check(
     if binary.absolute().parent.name in {"bin", "lib"} and (folder / "graph.json").is_file():
         if graph is None:
             graph, plan = read_graph(folder), read_plan(folder)
+        arithmetic = read_arithmetic(folder)
         policy = policy or {Path(file).name: name for name, file in binaries_of(folder.name).items()}.get(binary.name)
         target = target or (folder.parent.name if folder.parent.name in project.targets() else None)
         nbg = nbg or (folder / "graph.nb" if (folder / "graph.nb").is_file() else None)
@@ -49,4 +50,5 @@ def prepare_check(
         nbg=files.read(nbg) if nbg else None,
         sources=tuple((str(path), decode_text(files.read(path), str(path))) for path in sources),
         sealed_plan=plan,
+        sealed_arithmetic=arithmetic,
     )

@@ -16,9 +16,11 @@ from npuseal.errors import RefusedError
 from npuseal.project import Project
 
 if TYPE_CHECKING:
+    from npuseal.backend.chip.arithmetic import Arithmetic
     from npuseal.backend.native.programs import Program, ProgramBuilder
     from npuseal.backend.plan import Plan
     from npuseal.execution.context import ExecutionContext
+    from npuseal.execution.probes import Prober
     from npuseal.graph.model import Graph
     from npuseal.schema import Bytes, M
     from npuseal.targets.target import Target
@@ -97,6 +99,21 @@ class Build:
         from npuseal.build.outputs import read_plan
 
         return None if self.options.nbg else read_plan(self.folder)
+
+    @cached_property
+    def arithmetic(self) -> "Arithmetic | None":
+        from npuseal.build.outputs import read_arithmetic
+
+        return None if self.options.nbg else read_arithmetic(self.folder)
+
+    @cached_property
+    def prober(self) -> "Prober":
+        from npuseal.build.compiler import choose_compiler
+        from npuseal.execution.probes import Prober
+        from npuseal.execution.vendor import LoggingDevice
+
+        compiler = LoggingDevice(choose_compiler(self.context, self.target, self.options.compiler), self.path("logs"))
+        return Prober(self.context, self.target, self.project.policy, compiler)
 
     @cached_property
     def context(self) -> "ExecutionContext":

@@ -14,7 +14,8 @@ ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
     "model": ("FILE", "a TFLite or ONNX model to build, under its file's name"),
     "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
-    "tolerance": ("CODES", "the largest error allowed, in place of the graph's own (a model's is 1)"),
+    "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
+    "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
@@ -41,6 +42,7 @@ class Options(Settings):
     model: Path | None = None
     calibrate: Path | None = None
     tolerance: int | None = None
+    per_channel: str | None = None
     targets: tuple[str, ...] = ("sim",)
     parameters: Pairs = ()
     image: Path | None = None
@@ -82,6 +84,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         model=path("model"),
         calibrate=path("calibrate"),
         tolerance=_number(given, "tolerance", 0xFFFF),
+        per_channel=given.get("per_channel", "").lower() or None,
         verbosity=_number(given, "verbose", 2) or 0,
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
@@ -113,6 +116,8 @@ def describe_options(project: Project) -> str:
 
 
 def _check_together(options: Options) -> None:
+    if options.per_channel not in {None, "shader", "nn"}:
+        raise InputError(f"per_channel=: expected shader or nn, found {options.per_channel!r}")
     if options.calibrate and not options.model:
         raise InputError("calibrate= goes with model=", "A graph's folder holds a graph that is already quantised.")
     if options.parameters and options.model and not options.graphs:

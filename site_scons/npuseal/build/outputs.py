@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from npuseal import files
+from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.plan import Plan
 from npuseal.bundle import format1
 from npuseal.bundle.manifest import NbgFacts
@@ -30,6 +31,12 @@ def read_plan(folder: Path) -> Plan | None:
         return plan.model_copy(update={"weights": files.read(folder / "plan.bin")})
     stored = _stored(folder)
     return format1.plan(stored, files.read(folder / "constants.bin")) if stored.format == 1 else None
+
+
+def read_arithmetic(folder: Path) -> Arithmetic | None:
+    """None where the NBG was imported, and for format 1."""
+    path = folder / "arithmetic.json"
+    return parse_json(Arithmetic, files.read(path), str(path)) if path.exists() else None
 
 
 def _stored(folder: Path) -> StoredGraph:

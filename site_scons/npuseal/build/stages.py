@@ -10,23 +10,26 @@ from typing import TYPE_CHECKING
 from npuseal import __version__, files
 from npuseal.build import signatures as on
 from npuseal.build.build import Build
-from npuseal.errors import InputError, RefusedError, unknown
+from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import VIRTUAL
 from npuseal.text import format_facts, load_json, printable
 from npuseal.tools import BUILD_TOOLS
 
 if TYPE_CHECKING:
-    from npuseal.bundle.manifest import Claims, Qualification
+    from npuseal.bundle.manifest import Claims
+    from npuseal.nbg import Nbg
     from npuseal.targets.target import Origin
 
 GRAPH = ("graph.json", "constants.bin")
-VECTORS = ("vectors/inputs.bin", "vectors/expected.bin")
+GIVEN = ("given/names.json", "given/inputs.bin", "given/expected.bin")  # before the chip's arithmetic is known
+VECTORS = ("vectors/inputs.bin", "vectors/expected.bin", "vectors/observed.bin")
 PLAN = ("plan.json", "plan.bin")
 COMPILER = ("bin/compile", "policy/compile.json")
 NBG = ("graph.nb", "nbg.json")
+CHIP = ("arithmetic.json", "profile.json")
 RUNNER = ("bin/run", "policy/run.json")
 LIBRARY = ("{library}", "{header}", "policy/library.json")
-SEALED = ("graph.nb", *GRAPH, *VECTORS, "vectors/observed.bin", *PLAN, *COMPILER, *RUNNER, *LIBRARY)
+SEALED = ("graph.nb", *GRAPH, *VECTORS, *PLAN, *CHIP, *COMPILER, *RUNNER, *LIBRARY)
 COMPILE_RUNS, QUALIFY_RUNS = "runs/compile.json", "runs/qualify.json"  # where vendor code ran; never sealed
 
 CROSS_COMPILER = (on.target, on.sdk, on.cross_compiler)
@@ -94,27 +97,15 @@ def written(build: Build, names: Sequence[str]) -> list[str]:
     return [build.member(name) for name in names if name in made]
 
 
-@stage("graph", writes=(*GRAPH, *VECTORS, "vectors/names.json"), depends=[on.source])
+@stage("graph", writes=(*GRAPH, *GIVEN), depends=[on.source])
 def define(build: Build) -> str | None:
-    from npuseal.frontends.models import import_model
-    from npuseal.frontends.yaml.load import load_graph, load_vectors
-    from npuseal.graph.passes import run_passes
+    from npuseal.build.source import read_source
     from npuseal.graph.storage import graph_files
-    from npuseal.graph.user_vectors import all_vectors
     from npuseal.schema import canonical
 
-    project, options, notes = build.project, build.options, []
-    if build.model:
-        imported = import_model(build.model, build.graph_name, calibrate=options.calibrate)
-        graph, notes = imported.graph, imported.notes
-    else:
-        graph = run_passes(load_graph(project, build.graph_name, options.parameters, options.graphs))
-    if options.tolerance is not None:
-        graph = graph.replace(tolerance=options.tolerance)
-    vectors = all_vectors(graph) if build.model else load_vectors(project, graph)
+    graph, vectors, notes = read_source(build)
     build.write(graph_files(graph))
-    build.write({"vectors/names.json": canonical(vectors.names)})
-    build.write({"vectors/inputs.bin": vectors.inputs, "vectors/expected.bin": vectors.expected})
+    build.write(dict(zip(GIVEN, (canonical(vectors.names), vectors.inputs, vectors.expected), strict=True)))
     return printable("\n".join(f"note: {note}" for note in notes))
 
 
@@ -152,26 +143,28 @@ def check_compiler(build: Build) -> None:
 
 @stage(
     "compile",
-    reads=(*GRAPH, *COMPILER),
-    writes=(*NBG, COMPILE_RUNS),
+    reads=(*GRAPH, *PLAN, *COMPILER),
+    writes=(*NBG, *CHIP, COMPILE_RUNS),
     depends=(*DEVICE, on.host_compiler),
     when=_compiles,
     is_shared=_is_simulated,
 )
 def compile_nbg(build: Build) -> None:
-    from npuseal.build.compiler import choose_compiler
     from npuseal.execution import vendor
+    from npuseal.execution.probes import account_of_compile
     from npuseal.schema import canonical
 
+    assert build.plan is not None  # noqa: S101 - or this stage is not declared
     build.context.require_runnable(build.target, has_sdk=bool(build.libraries))
-    device = vendor.LoggingDevice(
-        choose_compiler(build.context, build.target, build.options.compiler), build.path("logs")
-    )
-    data = vendor.compile_twice(
-        device, build.checked_binary("compile"), build.context.limits(build.graph), build.libraries
-    )
-    _write_nbg(build, data, f"the NBG from {device.device.description}", device.device.origin)
-    build.write({COMPILE_RUNS: canonical(device.records)})
+    graph, compiler = build.graph, build.prober.compiler
+    with build.prober.naming_the_node(graph):
+        data = vendor.compile_twice(
+            compiler, build.checked_binary("compile"), build.context.limits(graph), build.libraries
+        )
+    nbg = _write_nbg(build, data, f"the NBG from {compiler.device.description}", compiler.device.origin)
+    profile, arithmetic = account_of_compile(compiler, "a1", graph, build.plan, nbg, build.target)
+    build.write({"arithmetic.json": canonical(arithmetic), "profile.json": canonical(profile)})
+    build.write({COMPILE_RUNS: canonical(compiler.records)})
 
 
 @stage(
@@ -211,17 +204,19 @@ def check_runner(build: Build) -> None:
     _check_binary(build, "run", build.read("graph.nb"))
 
 
-@stage("c++", reads=(*GRAPH, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=CROSS_COMPILER)
+@stage(
+    "c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=CROSS_COMPILER
+)
 def build_library(build: Build) -> None:
     from npuseal.backend.native.programs import library_header
 
-    build.write_program("library", build.programs.library(build.graph, build.read("graph.nb")))
+    build.write_program("library", build.programs.library(build.graph, build.read("graph.nb"), build.arithmetic))
     build.write({"{header}": library_header(build.graph)})
 
 
 @stage(
     "policy",
-    reads=(*GRAPH, *PLAN, "graph.nb", "{library}"),
+    reads=(*GRAPH, *PLAN, *CHIP, "graph.nb", "{library}"),
     writes=["policy/library.json"],
     depends=POLICY,
     is_shared=_never,
@@ -232,17 +227,20 @@ def check_library(build: Build) -> None:
 
 @stage(
     "qualify",
-    reads=("graph.json", *VECTORS, "vectors/names.json", *NBG, *RUNNER),
-    writes=("qualification.json", "vectors/observed.bin", QUALIFY_RUNS),
-    depends=DEVICE,
+    reads=(*GRAPH, *GIVEN, *NBG, *CHIP, *RUNNER),
+    writes=("qualification.json", *VECTORS, QUALIFY_RUNS),
+    depends=(*DEVICE, on.host_compiler),
     is_shared=_is_simulated,
 )
 def qualify(build: Build) -> None:
+    from npuseal.build.qualify import run_vectors
+    from npuseal.graph.user_vectors import Vectors
     from npuseal.schema import canonical
 
-    build.write({QUALIFY_RUNS: b"{}"})
-    observed, record = _run_vectors(build, load_json(build.read("vectors/names.json"), "vectors/names.json"))
-    build.write({"vectors/observed.bin": observed, "qualification.json": canonical(record)})
+    names, inputs, expected = map(build.read, GIVEN)
+    ran = run_vectors(build, Vectors(tuple(load_json(names, GIVEN[0])), inputs, expected))
+    build.write(dict(zip(VECTORS, (ran.vectors.inputs, ran.vectors.expected, ran.observed), strict=True)))
+    build.write({"qualification.json": canonical(ran.qualification), QUALIFY_RUNS: canonical(ran.records)})
 
 
 # Never from the cache either, so whatever came from there is verified here.
@@ -264,6 +262,8 @@ def seal_bundle(build: Build) -> str:
     members = {**{name: build.read(name) for name in written(build, SEALED)}, **build.libraries}
     if not claims.qualification.ran_on:
         del members["vectors/observed.bin"]
+    if claims.origin != "simulator":
+        members.pop("profile.json", None)
     tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
     data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
     bundle = verify(open_bundle(data, shown), build.target, build.project.policy, is_own=True).bundle
@@ -281,52 +281,29 @@ def _check_binary(build: Build, name: str, nbg: bytes | None) -> None:
 
     source = build.project.show(build.path(build.binaries[name]))
     elf = parse_elf(build.read(build.binaries[name]), source)
-    report = policy.check(
-        build.project.policy(name), policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan)
-    )
+    arithmetic = build.arithmetic if name == "library" else None
+    subject = policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan, sealed_arithmetic=arithmetic)
+    report = policy.check(build.project.policy(name), subject)
     report.require_pass(source)
     build.write({f"policy/{name}.json": canonical(report)})
 
 
-def _write_nbg(build: Build, data: bytes, source: str, origin: "Origin") -> None:
+def _write_nbg(build: Build, data: bytes, source: str, origin: "Origin") -> "Nbg":
     from npuseal.build.outputs import NbgRecord
     from npuseal.bundle.manifest import NbgFacts
     from npuseal.nbg.contract import check_nbg
     from npuseal.schema import canonical, sha256
 
-    facts = NbgFacts.of(check_nbg(data, source, build.graph, build.target), sha256(data))
+    facts = NbgFacts.of(nbg := check_nbg(data, source, build.graph, build.target), sha256(data))
     build.write({"graph.nb": data, "nbg.json": canonical(NbgRecord(origin=origin, nbg=facts))})
-
-
-def _run_vectors(build: Build, names: tuple[str, ...]) -> "tuple[bytes, Qualification]":
-    """What cannot be run is recorded as such. What can be run must pass."""
-    from npuseal.build.outputs import NbgRecord
-    from npuseal.bundle.manifest import Qualification
-    from npuseal.devices.device import place_of
-    from npuseal.execution import vendor
-    from npuseal.schema import canonical
-
-    graph, context, made = build.graph, build.context, build.record(NbgRecord, "nbg.json")
-    if reason := vendor.obstacle(graph, build.target, made.nbg.version, names, is_simulated=_is_simulated(build)):
-        return b"", Qualification(ran_on=None, reason=reason, vectors=names)
-    context.require_runnable(build.target, has_sdk=bool(build.libraries))
-    device = vendor.LoggingDevice(context.device(build.target), build.path("logs"))
-    members = {name: build.read(name) for name in ("graph.nb", *VECTORS)}
-    members |= {"bin/run": build.checked_binary("run"), **build.libraries}
-    try:
-        outcome, comparison = vendor.qualify(device, graph, members, names, context.limits(graph, len(names)))
-    except vendor.UnknownChipError as error:
-        if made.origin != "imported":  # the simulator compiled it, so it could have run it
-            raise RefusedError(error.message) from None
-        return b"", Qualification(ran_on=None, reason=error.message, vectors=names)
-    build.write({QUALIFY_RUNS: canonical(device.records)})
-    return outcome.stdout, Qualification(ran_on=place_of(device.device), vectors=names, comparison=comparison)
+    return nbg
 
 
 def _claims(build: Build) -> "Claims":
     from npuseal.backend.lookup import gets_table
     from npuseal.backend.table import NEWEST_LAYOUT, TableFacts
     from npuseal.build.outputs import NbgRecord
+    from npuseal.build.warnings import warnings
     from npuseal.bundle.manifest import Claims, Qualification
 
     made = build.record(NbgRecord, "nbg.json")
@@ -338,6 +315,7 @@ def _claims(build: Build) -> "Claims":
         qualification=build.record(Qualification, "qualification.json"),
         nbg=made.nbg,
         tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
+        warnings=tuple(warnings(build, made.origin)),
     )
 
 

@@ -46,7 +46,7 @@ def _manifest(bundle: Bundle) -> Facts:
 def _graph(bundle: Bundle) -> Facts:
     graph = bundle.graph
     yield from {"inputs": ", ".join(graph.inputs), "outputs": ", ".join(graph.outputs)}.items()
-    yield "tolerance", str(graph.tolerance)
+    yield from {"tolerance": str(graph.tolerance), "per_channel": graph.per_channel}.items()
     yield from ((f"pin {name}", digest) for name, digest in graph.pins.items())
 
 
@@ -79,6 +79,11 @@ def _changed_values(a: Bundle, b: Bundle, name: str) -> str:
 def _plan(bundle: Bundle) -> Facts:
     for node, steps in itertools.groupby(bundle.plan.steps if bundle.plan else (), lambda step: step.node):
         yield node, "; ".join(f"{step.kernel} {canonical(step.arguments).decode()}" for step in steps)
+
+
+def _arithmetic(bundle: Bundle) -> Facts:
+    units = bundle.arithmetic.units if bundle.arithmetic else ()
+    return ((" with ".join(unit.nodes), unit.rule) for unit in units)
 
 
 def _nbg(bundle: Bundle) -> Facts:
@@ -129,6 +134,7 @@ SECTIONS: dict[str, Callable[[Bundle], Facts]] = {
     "nodes": _nodes,
     "constants": _constants,
     "plan": _plan,
+    "arithmetic": _arithmetic,
     "nbg": _nbg,
     "files": _files,
     "tools": _tools,

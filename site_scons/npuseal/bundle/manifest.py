@@ -10,6 +10,7 @@ from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
 from npuseal.targets.target import Origin
+from npuseal.text import count
 
 FORMAT = 2
 
@@ -30,6 +31,16 @@ class Qualification(Model):
     reason: str = ""
     vectors: tuple[str, ...]
     comparison: Comparison | None = None
+    unmodelled: tuple[str, ...] | None = None  # nodes with no rule. None: it was held to the ideal result instead
+    inner: tuple[str, ...] = ()  # tensors that were compared too, in a second NBG that shows them
+
+    def describe_reference(self) -> str:
+        """What the results were compared with, where that is the chip's reference."""
+        inner = f"; {count(len(self.inner), 'inner tensor')} compared too" if self.inner else ""
+        if not self.unmodelled:
+            return f"the chip's own arithmetic, at every node{inner}"
+        names = ", ".join(map(repr, self.unmodelled[:3])) + ", …" * (len(self.unmodelled) > 3)
+        return f"the ideal result, within a bound, for {count(len(self.unmodelled), 'node')} ({names}){inner}"
 
     @property
     def warning(self) -> str:
@@ -51,6 +62,7 @@ class Claims(Model):
     qualification: Qualification
     nbg: NbgFacts
     tables: TableFacts | None = None  # format 1 has none
+    warnings: tuple[str, ...] = ()
 
 
 class Manifest(Claims):
@@ -77,9 +89,12 @@ class Manifest(Claims):
             "imported": "elsewhere, and imported; npuseal did not see it happen",
         }
         links = {"interface": "against an interface library with TIM-VX's symbols", "sdk": "against the sealed SDK"}
+        is_modelled = self.qualification.ran_on and self.qualification.unmodelled is not None
         return {
             "NBG": f"version {self.nbg.version:#010x}, product {self.nbg.product:#x}, sha256 {self.nbg.sha256[:16]}",
             "compiled": origins[self.origin],
             "linked": links[self.linked_against],
             "run": self.qualification.describe(),
+            **({"against": self.qualification.describe_reference()} if is_modelled else {}),
+            **({"warning": "\n".join(self.warnings)} if self.warnings else {}),
         }

@@ -3,8 +3,8 @@
 from typing import Literal
 
 Role = Literal[
-    "nbg", "graph", "constants", "plan", "compiler", "runner", "library", "header", "sdk-library",
-    "vectors", "observed", "policy-report", "record",
+    "nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
+    "header", "sdk-library", "vectors", "observed", "policy-report", "record",
 ]  # fmt: skip
 FIXED_ROLES: dict[str, Role] = {
     "graph.nb": "nbg",
@@ -12,6 +12,8 @@ FIXED_ROLES: dict[str, Role] = {
     "constants.bin": "constants",
     "plan.json": "plan",
     "plan.bin": "plan",
+    "arithmetic.json": "arithmetic",
+    "profile.json": "profile",
     "bin/compile": "compiler",
     "bin/run": "runner",
     "vectors/inputs.bin": "vectors",

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from npuseal.backend.chip.arithmetic import Arithmetic
+from npuseal.backend.chip.profile import Profile
+from npuseal.backend.chip.reference import check_arithmetic
 from npuseal.backend.plan import Plan
 from npuseal.backend.table import TableFacts
 from npuseal.bundle import archive, format1
@@ -54,6 +57,23 @@ class Bundle:
         if self.manifest.format == 1:
             return format1.plan(self._stored, self.member("constants.bin"))
         return self.record(Plan, "plan.json").model_copy(update={"weights": self.member("plan.bin")})
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic | None:
+        """None for format 1, and for an imported NBG."""
+        if "arithmetic.json" not in self.manifest.files:
+            return None
+        arithmetic = self.record(Arithmetic, "arithmetic.json")
+        try:
+            check_arithmetic(self.graph, arithmetic)
+        except InputError as error:
+            raise RefusedError(f"{self.source}: {error.message}", error.hint or archive.ALTERED) from None
+        return arithmetic
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        """Only the simulator's compiler gives one."""
+        return self.record(Profile, "profile.json") if "profile.json" in self.members else None
 
     @property
     def tables(self) -> TableFacts:

@@ -78,6 +78,7 @@ def subject_of(bundle: Bundle, member: str, target: Target) -> policy.Subject:
         bundle.member("graph.nb"),
         sealed_plan=bundle.plan,
         sealed_tables=bundle.tables,
+        sealed_arithmetic=bundle.arithmetic,
     )
 
 
@@ -102,7 +103,8 @@ def _expected_members(bundle: Bundle) -> set[str]:
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
     if bundle.manifest.format > 1 and bundle.manifest.origin != "imported":
-        names |= {"plan.json", "plan.bin"}
+        names |= {"plan.json", "plan.bin", "arithmetic.json"}
+        names |= {"profile.json"} if bundle.manifest.origin == "simulator" else set()
     for name, member in binaries_of(bundle.manifest.graph).items():
         if name != "compile" or bundle.manifest.origin != "imported":
             names |= {member, f"policy/{name}.json"}
@@ -131,6 +133,12 @@ def _check_qualification(bundle: Bundle) -> None:
     vectors = {name: bundle.member(f"vectors/{name}.bin") for name in sizes}
     if any(len(vectors[name]) != size * len(claim.vectors) for name, size in sizes.items()):
         raise RefusedError(f"{bundle.source}: its test vectors do not fit its graph", ALTERED)
+    if bundle.arithmetic and not bundle.arithmetic.unmodelled:
+        graph = graph.replace(tolerance=0)
+    if claim.unmodelled != (bundle.arithmetic and bundle.arithmetic.unmodelled):
+        raise RefusedError(f"{bundle.source}: the manifest does not describe arithmetic.json", ALTERED)
+    if bundle.profile and not bundle.profile.fits(graph):
+        raise RefusedError(f"{bundle.source}: profile.json names nodes that its graph does not have", ALTERED)
     found = compare(graph, vectors["expected"], vectors["observed"]) if claim.ran_on and claim.vectors else None
     if found != claim.comparison or (claim.ran_on and not (found and found.passed)):
         raise RefusedError(f"{bundle.source}: its test vectors do not show a passed qualification", ALTERED)

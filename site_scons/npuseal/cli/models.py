@@ -23,7 +23,7 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> list
 @click.option("--outputs", default="", metavar="C,D", callback=_names, help="End at these tensors of the model.")
 @click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model on these samples.")
 @click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
-@click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=1, show_default=True, help="In codes.")
+@click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=0, show_default=True, help="In codes.")
 def import_(
     model: Path,
     name: str,
@@ -42,7 +42,7 @@ def import_(
     for path in filter(None, (project.root / "graphs" / name, save_qdq)):
         require_new(path)
     imported = import_model(model, name, inputs=inputs, outputs=outputs, calibrate=calibrate, tolerance=tolerance)
-    folder = save_graph(graph := imported.graph, project)
+    folder = save_graph(graph := imported.graph, project, imported.vectors)
     if save_qdq:
         files.write(save_qdq, imported.source.model.SerializeToString())
     for note in imported.notes:

@@ -23,6 +23,7 @@ class Task:
         limits: What the program may use.
         stdin: Its standard input.
         fetch: Whether to bring back the files that it writes under /tmp/npuseal-compile.
+        profile: Whether the simulator's compiler is to tell what it chose and why. Other devices ignore it.
 
     """
 
@@ -31,6 +32,7 @@ class Task:
     limits: Limits
     stdin: bytes = b""
     fetch: bool = False
+    profile: bool = False
 
 
 class Device(Protocol):

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from npuseal.backend.chip.profile import PROFILE_SETTINGS
 from npuseal.devices.device import Task
 from npuseal.devices.simulator import COMPILER, LOADER, SimulatorFiles
 from npuseal.sandbox import Channel, Job, Outcome, Sandbox
@@ -72,11 +73,12 @@ class VirtualDevice:
                 path.chmod(0o755)
             root = (self.root or self.simulator_files.root).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
+            is_profiled = task.profile and self.origin == "simulator"
             yield Job(
                 command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
                 mounts={**system, **self.vendor_mounts(), "/stage": stage},
                 limits=task.limits,
-                environment=self.settings(task.limits.memory_mib),
+                environment=self.settings(task.limits.memory_mib) | (PROFILE_SETTINGS if is_profiled else {}),
                 collect=task.fetch,
             )
 

@@ -1,7 +1,6 @@
 """Frames in files: .npy, .npz or raw, and the pack that records a stream."""
 
 import io
-import zipfile
 from pathlib import PurePath
 from typing import Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from npuseal.bundle import archive
 from npuseal.errors import InputError, RefusedError
-from npuseal.graph.arrays import parse_npy, parse_npz
+from npuseal.graph.arrays import format_npz, parse_npy, parse_npz
 from npuseal.graph.model import Graph
 from npuseal.graph.user_vectors import read_frames
 from npuseal.schema import Bytes, Model, Sha256, canonical, parse_json, sha256
@@ -34,11 +33,7 @@ def encode_outputs(graph: Graph, outputs: bytes, name: str) -> bytes:
     if suffix == ".npy":
         np.save(stream, arrays[_only(graph.outputs, name)])
     elif suffix == ".npz":
-        # Not numpy.savez, which takes the tensors' names as its own keywords.
-        with zipfile.ZipFile(stream, "w") as zipped:
-            for tensor, array in arrays.items():
-                with zipped.open(f"{tensor}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        return format_npz(arrays)
     return stream.getvalue() or outputs
 
 

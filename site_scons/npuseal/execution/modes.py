@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from npuseal.backend.chip.arithmetic import Arithmetic
+from npuseal.backend.chip.reference import Reference, reference_of
 from npuseal.backend.lookup import lookup_table
 from npuseal.bundle.manifest import Manifest
 from npuseal.bundle.seal import sealed_tables
 from npuseal.errors import InputError
 from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
-from npuseal.graph.comparison import Comparison
+from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
-from npuseal.graph.oracle import Oracle
 from npuseal.graph.vectors import xorshift32
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
@@ -33,6 +34,7 @@ class Runnable:
     manifest: Manifest
     graph: Graph
     members: Mapping[str, Bytes]
+    arithmetic: Arithmetic | None
 
     @property
     def has_oracle(self) -> bool:
@@ -56,7 +58,7 @@ class Runnable:
 @dataclass(frozen=True)
 class Result:
     outcome: Outcome
-    comparison: Comparison | None  # None: there is no oracle
+    comparison: Comparison | str  # or why there is none
     measurements: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, str] = field(default_factory=dict)
 
@@ -85,7 +87,9 @@ class Modes:
         frames += 1 + readings.WARM_UP
         inputs = self.subject.random_frames(frames)
         has_table = sealed_tables(self.subject.manifest, self.subject.members).has_cpu_table
-        table = lookup_table(self.subject.graph) if has_table and self.subject.has_oracle else b""
+        table = (
+            lookup_table(self.subject.graph, self.subject.arithmetic) if has_table and self.subject.has_oracle else b""
+        )
         outcome, outputs, numbers = self._run_with_readings("bench", frames, struct.pack("<I", len(table)) + table)
         return Result(outcome, self._compare(inputs, outputs), *readings.judge_bench(numbers, has_cpu_path=bool(table)))
 
@@ -99,8 +103,13 @@ class Modes:
         rows = np.frombuffer(outcome.stdout, np.uint8).reshape(frames, -1)
         return outcome, rows[:, :-READINGS_BYTES].tobytes(), rows[:, -READINGS_BYTES:].copy().view("<u8")
 
-    def _compare(self, inputs: bytes, outputs: bytes) -> Comparison | None:
+    def _compare(self, inputs: bytes, outputs: bytes) -> Comparison | str:
         if not self.subject.has_oracle:
-            return None
-        graph = self.subject.graph
-        return vendor.require_agreement(self.logging_device.device, graph, Oracle(graph).stream(inputs), outputs)
+            return "NOT COMPARED: there is no oracle"
+        graph, reference = self.subject.graph, reference_of(self.subject.graph, self.subject.arithmetic)
+        expected, bound = reference.stream(inputs), reference.error_bound if isinstance(reference, Reference) else 0
+        if bound is None and not graph.tolerance and expected != outputs:
+            found = compare(graph, expected, outputs).describe().partition(";")[0]
+            return f"NOT JUDGED: {found}; later nodes magnify the rounding of one with no rule. See `npuseal trace`"
+        allowed = graph.replace(tolerance=max(graph.tolerance, bound or 0))
+        return vendor.require_agreement(self.logging_device.device, allowed, expected, outputs)

@@ -33,10 +33,9 @@ def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder:
         path = write_evidence(folder, Evidence(**facts, summary={"reason": error.message}))
         error.hint = f"{error.hint}\nThe failure is recorded in {path}".lstrip()
         raise
-    comparison, record = result.comparison, result.outcome.record
-    found = (
-        f"{comparison.frames:,} frames, {comparison.describe()}" if comparison else "NOT COMPARED: there is no oracle"
-    )
+    record = result.outcome.record
+    comparison = None if isinstance(result.comparison, str) else result.comparison
+    found = f"{comparison.frames:,} frames, {comparison.describe()}" if comparison else str(result.comparison)
     summary = {mode: found, **result.summary}
     if mode == "soak":
         summary["temperature"] = _temperatures(record.get("temperature") or {})

@@ -15,7 +15,8 @@ from npuseal.execution.context import ExecutionContext
 from npuseal.execution.modes import FRAMES, Modes, Result, Runnable
 from npuseal.execution.record import run_and_record
 from npuseal.execution.settings import VIRTUAL, Settings
-from npuseal.execution.vendor import LoggingDevice
+from npuseal.execution.vendor import LoggingDevice, WrongResultsError
+from npuseal.graph.model import Graph
 from npuseal.project import Project
 from npuseal.trust.evidence import Evidence, Mode, evidence_folder
 
@@ -80,7 +81,7 @@ def run_bundle(project: Project, path: Path, request: RunRequest) -> Ran | Repla
     """Verify a bundle and run it. The evidence is kept beside it."""
     request.check_destinations(path)
     bundle = project.verified(path).bundle
-    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, bundle.members)
+    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, bundle.members, bundle.arithmetic)
     return run(project, runnable, request, evidence_folder(path))
 
 
@@ -105,15 +106,27 @@ def run(
             "bench": partial(modes.bench, count),
         }
         logger.info("running %s: %s on %s", graph.name, request.mode, request.settings.device)
-        result, evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
-        done = Ran(graph.name, result.outcome.stdout, result.comparison is not None, evidence, path)
+        try:
+            result, evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
+        except WrongResultsError as error:
+            if _write_outputs(graph, error.outputs, request):
+                error.hint += f"\nThe wrong outputs are in {request.output}, for study."
+            raise
+        done = Ran(graph.name, result.outcome.stdout, evidence.comparison is not None, evidence, path)
         if request.pack:
             ran_on = place_of(modes.logging_device.device)
             files.write(request.pack, frame_files.write_pack(runnable.digest, ran_on, inputs, done.outputs), 0o444)
-    if request.output and request.output != STANDARD_STREAM:
-        logger.info("writing the outputs to %s", request.output)
-        files.write(Path(request.output), frame_files.encode_outputs(graph, done.outputs, request.output))
+    _write_outputs(graph, done.outputs, request)
     return done
+
+
+def _write_outputs(graph: Graph, outputs: bytes, request: RunRequest) -> bool:
+    """Returns whether there was a file to write. What reads standard output must never get wrong values."""
+    if not request.output or request.output == STANDARD_STREAM:
+        return False
+    logger.info("writing the outputs to %s", request.output)
+    files.write(Path(request.output), frame_files.encode_outputs(graph, outputs, request.output))
+    return True
 
 
 def _paths(*names: str | Path | None) -> list[Path]:

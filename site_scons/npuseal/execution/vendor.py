@@ -31,6 +31,8 @@ class UnknownChipError(BlockedError):
 class WrongResultsError(RefusedError):
     """The runner ran to its end, and gave other values than it should."""
 
+    outputs = b""  # what it gave
+
 
 @dataclass(frozen=True)
 class LoggingDevice:
@@ -39,10 +41,11 @@ class LoggingDevice:
     device: Device
     logs: Path
     records: dict[str, object] = field(default_factory=dict)  # of the sandbox or live device, by run
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
 
     def execute(self, name: str, task: Task) -> Outcome:
         outcome = self.device.execute(task)
-        self.records[name] = outcome.record
+        self.records[name], self.outcomes[name] = outcome.record, outcome
         record = {
             "command": task.command,
             "device": self.device.description,
@@ -71,18 +74,27 @@ def lines_that_matter(log: bytes) -> list[str]:
     return list(dict.fromkeys([*list(filter(ALARMING.search, lines))[:2], *lines[-1:]]))
 
 
+def compile_task(program: Bytes, attempt: str, limits: Limits, libraries: Mapping[str, Bytes] | None = None) -> Task:
+    """Only the first attempt is profiled, so the second shows that this changed nothing."""
+    staged = {"bin/compile": program, **(libraries or {})}
+    return Task(staged, ["bin/compile", f"--{attempt}"], limits, fetch=True, profile=attempt == "a1")
+
+
+def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:
+    outcome = logging_device.execute(name, task)
+    try:
+        return nbg_written(outcome, task.command[1].removeprefix("--"))
+    except RefusedError as error:
+        raise logging_device.failure(name, task, outcome, error.message) from None
+
+
 def compile_twice(
     logging_device: LoggingDevice, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
 ) -> bytes:
     """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
 
     def attempt(name: str) -> bytes:
-        task = Task({"bin/compile": program, **(libraries or {})}, ["bin/compile", f"--{name}"], limits, fetch=True)
-        outcome = logging_device.execute(name, task)
-        try:
-            return nbg_written(outcome, name)
-        except RefusedError as error:
-            raise logging_device.failure(name, task, outcome, error.message) from None
+        return compile_once(logging_device, name, compile_task(program, name, limits, libraries))
 
     if logging_device.device.is_exclusive:  # one graph at a time, and nothing more after a failure
         first, second = map(attempt, ("a1", "a2"))
@@ -116,8 +128,9 @@ def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: 
     return Task(staged, ["bin/run", mode], limits, stdin)
 
 
-def run_runner(logging_device: LoggingDevice, task: Task, size: int) -> Outcome:
-    mode = task.command[1]
+def run_runner(logging_device: LoggingDevice, task: Task, size: int, name: str | None = None) -> Outcome:
+    """`name` is that of its log, if not the mode's."""
+    mode = name or task.command[1]
     outcome = logging_device.execute(mode, task)
     if len(outcome.stdout) != size:
         raise logging_device.failure(
@@ -132,13 +145,15 @@ def require_agreement(
     logger.info("comparing the results of %s with those expected", graph.name)
     comparison = compare(graph, expected, found)
     if first := comparison.first:
-        reference = "its vectors" if graph.is_contract else "the oracle"
+        reference = "its vectors" if graph.is_contract else "its reference"
         vector = f"That frame is the vector {names[first.frame]!r}. " if names else ""
-        raise WrongResultsError(
+        error = WrongResultsError(
             f"{graph.name} on {device.description} disagrees with {reference}: {comparison.describe()}",
             f"{vector}The graph's tolerance is {graph.tolerance}; raise it (in its file, or with tolerance=N) "
-            "only if the product can bear that error.",
+            "only if the product can bear that error. `npuseal trace` finds the node at fault.",
         )
+        error.outputs = bytes(found)
+        raise error
     return comparison
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from npuseal import files
 from npuseal.errors import InputError
-from npuseal.graph.arrays import parse_npz
-from npuseal.graph.model import Graph
+from npuseal.graph.arrays import format_npz, parse_npz
+from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.passes import run_passes
 from npuseal.graph.validate import validate
 from npuseal.schema import require_name
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_TOLERANCE = 1
+CALIBRATION_VECTORS = 4
 TFLITE_IDENTIFIER = b"TFL3"  # at offset 4
 
 
@@ -32,12 +32,14 @@ class Imported:
         graph: The model as a graph, after the passes.
         notes: Every way in which the graph is not quite the model, such as a float input that became codes.
         source: The quantised ONNX model that the graph was read from.
+        vectors: A few of the calibration samples, as the contents of a .npz file of vectors, by its name.
 
     """
 
     graph: Graph
     notes: list[str]
     source: "OnnxModel"
+    vectors: dict[str, bytes]
 
 
 def import_model(
@@ -47,7 +49,7 @@ def import_model(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     calibrate: str | os.PathLike[str] | None = None,
-    tolerance: int = DEFAULT_TOLERANCE,
+    tolerance: int = 0,
 ) -> Imported:
     """Read a TFLite or ONNX file as a graph. Nothing is written.
 
@@ -72,6 +74,7 @@ def import_model(
     source = read_model(Path(path))
     from npuseal.frontends.onnx.part import take_part
 
+    samples: Arrays = {}
     if calibrate:
         from npuseal.frontends.onnx import calibration
 
@@ -84,7 +87,16 @@ def import_model(
     part = take_part(source, name, inputs, outputs)
     graph = source.with_own_names(run_passes(part.graph)).replace(tolerance=tolerance)
     validate(graph)
-    return Imported(graph, part.notes, source)
+    return Imported(graph, part.notes, source, _vectors(graph, samples))
+
+
+def _vectors(graph: Graph, samples: Arrays) -> dict[str, bytes]:
+    """A part that begins inside the model has no samples of its own inputs."""
+    if not samples.keys() >= set(graph.inputs):
+        return {}
+    frames = {x.name: samples[x.name].reshape(-1, *x.shape) for x in graph.select(graph.inputs)}
+    stride = -(-len(frames[graph.inputs[0]]) // CALIBRATION_VECTORS)
+    return {"calibration.npz": format_npz({n: graph.by_name[n].quantise(x[::stride]) for n, x in frames.items()})}
 
 
 def read_model(path: Path) -> "OnnxModel":

@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 
 from npuseal.errors import InputError
-from npuseal.graph.model import MAX_TENSOR_BYTES, Array
+from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Arrays
 
 HEADER_READERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 
@@ -29,6 +29,15 @@ def parse_npy(data: bytes, source: str) -> Array:
         raise InputError(f"{source}: its header says {dtype}{list(shape)}, but {found_bytes:,} bytes of data follow")
     array = np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape, order="F" if is_fortran else "C")
     return np.ascontiguousarray(array, dtype.newbyteorder("<"))
+
+
+def format_npz(arrays: Arrays) -> bytes:
+    """Not numpy.savez, which takes the arrays' names as its own keywords."""
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+    return stream.getvalue()
 
 
 def parse_npz(data: bytes, source: str) -> dict[str, Array]:

@@ -30,6 +30,7 @@ def _as_float32(scale: float) -> float:
 
 DType = Literal["uint8", "int8", "int16", "int32", "float16", "float32"]
 Quantisation = Literal["none", "affine", "fixed_point"]
+PerChannel = Literal["shader", "nn"]
 Position = Annotated[int, Field(strict=True, ge=-128, le=127)]
 Scale = Annotated[float, Field(strict=True), AfterValidator(_as_float32)]
 
@@ -99,6 +100,12 @@ class Tensor(Encoding):
         """A constant's stored values, read-only."""
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
+    @property
+    def span(self) -> Array:
+        """The least and the greatest real number that it can hold, if it has one scale or none."""
+        limits = np.finfo(self.dtype) if self.is_float else np.iinfo(self.dtype)
+        return self.dequantise(np.array([limits.min, limits.max]))
+
     def holding(self, codes: Array, **changes: object) -> "Tensor":
         """Return a constant like this tensor, with the shape and values of `codes` and any other `changes`."""
         return self.model_copy(update={"shape": codes.shape, "is_constant": True, "data": codes.tobytes(), **changes})
@@ -167,7 +174,8 @@ class Graph(Model):
         nodes: Each comes after those that it reads from.
         inputs: Names of tensors, in the order in which a frame holds them.
         outputs: Likewise.
-        tolerance: The largest error that a run may show, in codes.
+        tolerance: The largest error that a run may show, in codes. A build demands none where it knows the arithmetic.
+        per_channel: `nn` if its per-channel layers are to be rewritten for the NN engine, or have been.
         pins: For a target's name, the SHA-256 of the only NBG that may be imported for it.
 
     """
@@ -178,6 +186,7 @@ class Graph(Model):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     tolerance: int = 0
+    per_channel: PerChannel = "shader"
     pins: dict[Name, Sha256] = Field(default={})
 
     @property
@@ -249,6 +258,11 @@ class Graph(Model):
         lines = [f"input {tensor.name}: {tensor.describe()}" for tensor in self.select(self.inputs)]
         lines += [f"{n.describe()}: {'; '.join(t.describe() for t in self.select(n.outputs))}" for n in self.nodes]
         return "\n".join([*lines, *(f"output {name}" for name in self.outputs)])
+
+    def locate(self, node: Node) -> str:
+        """Return how a message names `node`: its operation, its name and its shapes."""
+        reads, writes = (", ".join(str(list(t.shape)) for t in self.select(ns)) for ns in (node.inputs, node.outputs))
+        return f"{node.op} {node.name!r} ({reads} to {writes})"
 
     def frame_bytes(self, names: Sequence[str]) -> int:
         """Return the size of a frame that holds the tensors `names`, such as `graph.inputs`."""

@@ -6,7 +6,7 @@ from pydantic import Field, StrictInt
 
 from npuseal.errors import InputError
 from npuseal.graph.errors import FieldError
-from npuseal.graph.model import Encoding, Graph, Node, Tensor
+from npuseal.graph.model import Encoding, Graph, Node, PerChannel, Tensor
 from npuseal.graph.validate import validate
 from npuseal.schema import Bytes, Model, Name, Sha256, canonical
 
@@ -37,6 +37,7 @@ class StoredGraph(Model):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     tolerance: int
+    per_channel: PerChannel = "shader"
     pins: dict[Name, Sha256] = Field(default={})
 
     def load(self, weights: Bytes | None, source: str) -> Graph:

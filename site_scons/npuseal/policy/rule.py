@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import ClassVar
 
+from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.lowerings import lower
 from npuseal.backend.plan import Plan
 from npuseal.backend.table import TableFacts
@@ -31,6 +32,7 @@ class Subject:
     sources: tuple[tuple[str, str], ...] = ()  # C++ files, by name and text
     sealed_plan: Plan | None = None
     sealed_tables: TableFacts | None = None
+    sealed_arithmetic: Arithmetic | None = None
 
     @property
     def abi(self) -> Abi:

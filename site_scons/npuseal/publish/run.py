@@ -21,5 +21,6 @@ def run_published(project: Project, image: Path, prefix: str, graph: str, reques
         raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
     with open_image(image) as tree:
         found = current_version(project, InstallPrefix.at(tree, prefix), graph)
-    runnable = Runnable(posixpath.basename(found.folder), found.manifest, found.graph, found.files)
+    digest = posixpath.basename(found.folder)
+    runnable = Runnable(digest, found.manifest, found.graph, found.files, found.bundle.arithmetic)
     return run(project, runnable, request, project.root / "dist" / "images.evidence", image)

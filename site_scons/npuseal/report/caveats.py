@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from npuseal.report.review import Review
-from npuseal.report.words import count
+from npuseal.text import count
 
 Caveats = Iterator[tuple[str, str]]  # what is not proven, and why not
 

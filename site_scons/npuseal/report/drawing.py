@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from npuseal.graph.model import Graph, Node, Tensor
-from npuseal.report.words import count, shorten
+from npuseal.text import count, shorten
 
 MAX_NODES = 40  # more than these are drawn in groups
 MAX_GROUPS = 12

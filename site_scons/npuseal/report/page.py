@@ -14,8 +14,7 @@ from npuseal.project import Project
 from npuseal.report import drawing, figures
 from npuseal.report.caveats import caveats
 from npuseal.report.review import Refused, Review, review
-from npuseal.report.words import count
-from npuseal.text import printable
+from npuseal.text import count, printable
 
 TEMPLATES = Path(__file__).parent / "templates"
 

@@ -25,6 +25,12 @@ class Chip(Model):
     customer_id: Word  # what an NBG's header calls the product
 
 
+class ChipArithmetic(Model):
+    """Where this chip's integer arithmetic differs from another's, as measured on the simulator."""
+
+    multiplier_bits: Annotated[int, Field(ge=1, le=23, strict=True)]  # of the mantissa that the NN engine keeps
+
+
 class Abi(Model):
     machine: Literal["AArch64"] = "AArch64"
     symbol_versions: dict[str, Version] = Field(
@@ -62,6 +68,7 @@ class Target(Model):
     chip: Chip
     nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
     origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
+    arithmetic: ChipArithmetic | None = None  # without it, no node is modelled exactly
     abi: Abi = Abi()
     needs_sdk: bool = False  # its firmware has no TIM-VX, so a bundle must bring one
     needs_device_evidence: bool = False

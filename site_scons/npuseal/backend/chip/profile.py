@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from npuseal.backend.plan import Plan
+from npuseal.graph.model import Graph, Node
 from npuseal.schema import Model
 
 # They make the compiler print its estimates and write TRACE_FILE, and change no byte of the NBG.
@@ -54,6 +55,14 @@ class Profile(Model):
     @property
     def cycles(self) -> int:
         return sum(layer.cycles for layer in self.layers)
+
+    def fits(self, graph: Graph) -> bool:
+        return {name for layer in self.layers for name in layer.nodes} <= {node.name for node in graph.nodes}
+
+    def on_shaders(self, graph: Graph) -> list[Node]:
+        """The convolutions that fell to the shader cores."""
+        names = {name for layer in self.layers if layer.engine == "shader" for name in layer.nodes}
+        return [node for node in graph.nodes if node.op == "Conv" and node.name in names]
 
 
 def parse_profile(log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int) -> Profile:

@@ -4,7 +4,7 @@ It subtracts the input's zero point, may pass the result through a piecewise-lin
 adds the output's zero point and rounds to a code. Every step rounds to a float of 16 significant bits, so a result
 within about 1/256 of a code of a tie can fall on the other side of it.
 
-Each public function returns the 256 output codes, for the input codes in ascending order. All simulated chips agree.
+A function of one code returns the 256 output codes, for the input codes in ascending order. All simulated chips agree.
 """
 
 from collections.abc import Callable
@@ -60,6 +60,14 @@ def lookup(operation: Operation, x: Tensor, y: Tensor) -> Array:
         return np.asarray((high - reals) / width * samples[above - 1] + (reals - low) / width * samples[above])
 
     return _tabulated(function, x, y)
+
+
+def fully_connected(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
+    """Return the codes of exact sums, bias included. Here only the multiplier has 16 bits, and the rest is float32."""
+    multiplier = _float32(_round(np.array(_scale(x) * _scale(weights) / _scale(y), np.float64)))
+    lowest = np.iinfo(y.dtype).min
+    codes = np.rint(_float32(sums) * multiplier + np.float32(y.zero_point - lowest))
+    return np.asarray(np.clip(codes, 0, 255) + lowest, y.dtype)
 
 
 def _erf_series(x: Array) -> Array:

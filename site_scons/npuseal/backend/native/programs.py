@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.backend import table as tables
+from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.kernel import Kernel
 from npuseal.backend.kernels import kernel_named
 from npuseal.backend.lookup import gets_table, lookup_table
@@ -73,9 +74,9 @@ class ProgramBuilder:
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
         return self.link(_runner_source(graph, nbg), b"", ["run", "process", "npu", "sha256", "vx"], ["-pie"])
 
-    def library(self, graph: Graph, nbg: Bytes) -> Program:
+    def library(self, graph: Graph, nbg: Bytes, arithmetic: Arithmetic | None = None) -> Program:
         """Its functions have the graph's name, so that one application can use several graphs."""
-        table, prefix = lookup_table(graph) if gets_table(graph) else b"", library_name(graph.name)
+        table, prefix = lookup_table(graph, arithmetic) if gets_table(graph) else b"", library_name(graph.name)
         flags = [
             *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
             *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),

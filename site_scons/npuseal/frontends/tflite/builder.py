@@ -13,6 +13,7 @@ from npuseal.frontends.tflite.model import Tensor
 from npuseal.graph.model import Array, Shape, UniqueNames
 
 OPSET = 19
+LINEAR = "/linear"  # follows the name of a result, before its fused activation
 # The least and greatest result of each activation that is a Clip.
 BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
@@ -92,7 +93,7 @@ class Builder:
             raise UnsupportedError(f"the fused activation {activation} is not supported")
         names = [self._real(each) if isinstance(each, Tensor) else self._setting(each) for each in inputs]
         reals = [each.name if each.dtype == "float32" else self.names(f"{each.name}/real") for each in outputs]
-        results = reals if activation == "NONE" else [self.names(f"{self.label}/linear")]
+        results = reals if activation == "NONE" else [self.names(self.label + LINEAR)]
         self.node(op, names, results, self.label if is_main else "", **attributes)
         _check_shapes(self.nodes[-1], inputs, outputs)
         if activation == "RELU":

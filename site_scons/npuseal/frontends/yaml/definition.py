@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, StrictInt
 
 from npuseal.graph.errors import FieldError
-from npuseal.graph.model import MAX_NODES, DType, Encoding, Position, Quantisation, Scale
+from npuseal.graph.model import MAX_NODES, DType, Encoding, PerChannel, Position, Quantisation, Scale
 from npuseal.graph.validate import MAX_TOLERANCE
 from npuseal.schema import Model, Name, Sha256
 
@@ -79,3 +79,4 @@ class GraphDefinition(Definition):
     constants: dict[TensorName, ConstantDefinition] = Field(default={})
     nodes: Annotated[tuple[NodeDefinition, ...], Field(max_length=MAX_NODES)]
     outputs: Annotated[tuple[TensorName, ...], as_list, Field(min_length=1)]
+    per_channel: Annotated[PerChannel, lower_case] = "shader"

@@ -69,7 +69,8 @@ def _graph(graph_name: str, definition: GraphDefinition, order: list[int], read:
         for result in builder.node(node.op, node.inputs, encodings, node.attributes, node.name):
             with within("nodes", place, "outputs", result.name, subject=f"{node.op} {node.name or result.name!r}: "):
                 _require_shape(node.outputs[result.name].shape, result.shape)
-    return builder.build(definition.outputs, tolerance=definition.tolerance, pins=definition.pins)
+    graph = builder.build(definition.outputs, tolerance=definition.tolerance, pins=definition.pins)
+    return graph.replace(per_channel=definition.per_channel)
 
 
 def _require_shape(written: Shape | None, actual: Shape) -> None:

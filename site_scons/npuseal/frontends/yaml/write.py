@@ -25,12 +25,13 @@ from npuseal.schema import require_name
 TEMPLATE_SYNTAX = re.compile(r"\{(?=[{%#])|[\ue000\ue001]")
 
 
-def save_graph(graph: Graph, project: Project) -> Path:
+def save_graph(graph: Graph, project: Project, vectors: Mapping[str, bytes] | None = None) -> Path:
     """Write a graph as the folder graphs/NAME, for `scons graph=NAME` to build. It appears whole or not at all.
 
     Args:
         graph: A graph with nodes.
         project: Whose graphs/ folder gets it.
+        vectors: The contents of .npz files for its vectors/ folder, by name, such as `Imported.vectors`.
 
     Returns:
         The new folder.
@@ -40,7 +41,8 @@ def save_graph(graph: Graph, project: Project) -> Path:
 
     """
     require_graph_name(graph.name, "a graph's name")
-    write_folder(folder := project.root / "graphs" / graph.name, graph_folder_files(graph))
+    contents = graph_folder_files(graph) | {f"vectors/{name}": data for name, data in (vectors or {}).items()}
+    write_folder(folder := project.root / "graphs" / graph.name, contents)
     return folder
 
 
@@ -56,6 +58,7 @@ def graph_folder_files(graph: Graph) -> dict[str, bytes]:
         "nodes": [_node(graph, node) for node in graph.nodes],
         "outputs": list(map(_quoted, graph.outputs)),
         "tolerance": graph.tolerance,
+        **({"per_channel": graph.per_channel} if graph.per_channel != "shader" else {}),
         **({"pins": {name: _quoted(digest) for name, digest in graph.pins.items()}} if graph.pins else {}),
     }
     yaml = YAML()

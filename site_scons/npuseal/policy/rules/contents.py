@@ -143,7 +143,7 @@ def _first_difference(one: memoryview, other: memoryview) -> int | None:
 
 class CpuTable(Rule):
     id = "cpu-table"
-    proves = "The library's one table is read-only, is read by the code, and holds the oracle's answer to every code."
+    proves = "The library's one table is read-only, is read by the code, and holds the expected answer to every code."
     cannot_see = "A table whose graph has weights, once it is published: an image holds those only inside the NBG."
     fix = REBUILD
 
@@ -153,8 +153,9 @@ class CpuTable(Rule):
         if graph.lacks_weights:
             raise NotApplicableError("the graph's weights were not given")
         has_table = subject.sealed_tables.has_cpu_table if subject.sealed_tables else gets_table(graph)
-        if len(found) != 256 * table_rows(graph) * has_table or (has_table and found != lookup_table(graph)):
-            yield Finding(message="the table is not the oracle's for this graph", address=address)
+        is_whole = len(found) == 256 * table_rows(graph) * has_table
+        if not is_whole or (has_table and found != lookup_table(graph, subject.sealed_arithmetic)):
+            yield Finding(message="the table is not the reference's for this graph", address=address)
 
 
 class NbgPin(Rule):

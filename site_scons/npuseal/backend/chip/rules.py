@@ -1,0 +1,225 @@
+"""Each way in which a chip computes a node: where it applies, how far it may be from the ideal, and its codes.
+
+Bundles name their rules, so a released rule keeps its name and its results. Add another.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from npuseal.backend.chip import nn, shader, sums, tp
+from npuseal.graph.model import Array, Graph, Node, Tensor
+from npuseal.graph.ops import operation_of
+from npuseal.graph.ops.activations import Clip
+from npuseal.graph.ops.arithmetic import Sub
+from npuseal.graph.ops.base import FLOAT32_MAX, Operation
+from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool
+from npuseal.targets.target import ChipArithmetic
+
+MOVED, UNMODELLED = "moved", "unmodelled"
+MOVES = {"Reshape", "Transpose", "Slice", "Split", "Concat", "Requantize"}
+PRODUCTS, AVERAGES = ("Conv", "Gemm", "MatMul"), ("AveragePool", "GlobalAveragePool")
+TABLES = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Erf")
+NN = "ConvolutionReluPoolingLayer2"
+
+# From the codes of a node's operands to those of its results. Each has a leading axis of frames, of 1 for a constant.
+Function = Callable[..., Array | list[Array]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node as a rule sees it. Where nodes are fused to it, `y` has the encoding of the last one's result."""
+
+    chip: ChipArithmetic
+    operation: Operation
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+    @property
+    def x(self) -> Tensor:
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Tensor:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Rule:
+    prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic.md
+    ops: Collection[str]
+    engine: str
+    kernels: Collection[str]  # the vendor's, as a profile names them
+    applies: Callable[[Operation, list[Tensor]], bool]
+    bound: Callable[[Site], int]  # the furthest that it may be from the ideal result, in codes
+
+    def fits(self, graph: Graph, node: Node, kernels: Collection[tuple[str, str]]) -> bool:
+        is_known = all(engine == self.engine and kernel in self.kernels for engine, kernel in kernels)
+        return is_known and node.op in self.ops and self.applies(operation_of(node), graph.select(node.inputs))
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(
+    name: str,
+    ops: Collection[str],
+    *kernels: str,
+    applies: Callable[[Operation, list[Tensor]], bool] = lambda *_: True,
+    bound: Callable[[Site], int] = lambda _: 1,
+) -> Callable[[Callable[[Site], Function]], Rule]:
+    """A rule's name begins with its engine."""
+
+    def declare(prepare: Callable[[Site], Function]) -> Rule:
+        return RULES.setdefault(name, Rule(prepare, ops, name.partition("-")[0], kernels, applies, bound))
+
+    return declare
+
+
+def keeps_codes(graph: Graph, node: Node) -> bool:
+    """Whether each result is one of its operands' values, in the same encoding. No engine could round that."""
+    tensors = graph.select(node.inputs + node.outputs)
+    return node.op in {*MOVES, "MaxPool"} and len({_unsigned(tensor) for tensor in tensors}) == 1
+
+
+def _unsigned(tensor: Tensor) -> tuple[object, ...]:
+    """The vendor computes int8 as uint8, with every code moved by 128."""
+    return tensor.scales, tensor.zero_point + 128 * (tensor.dtype == "int8"), tensor.is_float
+
+
+def _has_one_scale(_: Operation, inputs: list[Tensor]) -> bool:
+    return inputs[1].is_constant and inputs[1].axis is None
+
+
+def _product(site: Site, finish: Callable[[Array, Array], Array]) -> Function:
+    """`finish` takes the sums and the bias, with the channel last."""
+    x, weights, *bias = site.inputs
+    summed, offsets = sums.weighted(site.operation, x, weights), bias[0].codes if bias else np.zeros(1, np.int32)
+    channel_axis = 2 if isinstance(site.operation, Conv) else -1
+    return lambda codes, *_: np.moveaxis(finish(summed(codes), offsets), -1, channel_axis)
+
+
+@rule("nn-product", PRODUCTS, NN, applies=_has_one_scale)
+def nn_product(site: Site) -> Function:
+    """Exact sums, times a multiplier of `multiplier_bits`, rounded to even."""
+    scales = site.x.scales[0], site.inputs[1].scales[0]
+    return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
+
+
+@rule("nn-add", ("Add", "Sub"), NN, bound=lambda site: nn.add_bound(site.inputs[0], site.inputs[1], site.y))
+def nn_add(site: Site) -> Function:
+    """A convolution with two 8-bit weights. Its bound is 1 + (A's scale + B's scale) / the result's, rounded up."""
+    (a, b), sign = site.inputs, -1 if isinstance(site.operation, Sub) else 1
+    return lambda first, second: nn.add(first, second, a, b, site.y, sign, site.chip.multiplier_bits)
+
+
+@rule("nn-average", AVERAGES, NN)
+def nn_average(site: Site) -> Function:
+    """A convolution whose weights are all 255."""
+
+    def average(codes: Array) -> Array:
+        summed, counts = sums.pooled(site.operation, codes, site.x)
+        return nn.average(summed, int(counts.max()), site.x, site.y, site.chip.multiplier_bits)
+
+    return average
+
+
+def _looked_up(table: Array, codes: Array) -> Array:
+    return np.asarray(table[codes.view(np.uint8) ^ np.uint8(0x80 * (codes.dtype == np.int8))])
+
+
+def _copying(site: Site, convert: Callable[[Array, Tensor, Tensor], Array]) -> Function:
+    """A move or a MaxPool, whose values `convert` takes from an operand's encoding to a result's."""
+
+    def copy(*operands: Array) -> list[Array]:
+        if len(operands) > 1:
+            operands = tuple(convert(codes, x, site.y) for codes, x in zip(operands, site.inputs, strict=True))
+        moved = each_frame(site.operation, operands)
+        if len(operands) > 1:
+            return moved
+        return [convert(codes, site.x, y) for codes, y in zip(moved, site.outputs, strict=True)]
+
+    return copy
+
+
+def each_frame(operation: Operation, operands: tuple[Array, ...]) -> list[Array]:
+    """Apply an operation that only chooses among its operands' codes."""
+    count = max(map(len, operands))
+    frames = [operation.results([each[i % len(each)].astype(np.float32) for each in operands]) for i in range(count)]
+    return [np.stack(results).astype(operands[0].dtype) for results in zip(*frames, strict=True)]
+
+
+@rule("tp-product", PRODUCTS, "FullyConnectedReluLayer", applies=_has_one_scale)
+def tp_product(site: Site) -> Function:
+    """Exact sums, times a multiplier of 16 bits, in float32."""
+    return _product(site, lambda summed, bias: tp.fully_connected(summed + bias, site.x, site.inputs[1], site.y))
+
+
+@rule(
+    "tp-copy", (*MOVES, "MaxPool"), "TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling"
+)
+def tp_copy(site: Site) -> Function:
+    """A change of scale, in floats of 16 significant bits."""
+    return _copying(site, lambda codes, x, y: _looked_up(tp.copy(x, y), codes))
+
+
+def _table_bound(site: Site) -> int:
+    """A table rounds off a corner that falls between two of its knots, and its entries have 16 bits."""
+    limits = (site.operation.min, site.operation.max) if isinstance(site.operation, Clip) else ()
+    corner = max((abs(each) for each in limits if abs(each) < FLOAT32_MAX), default=0)
+    return 1 + math.floor(corner / 32 / site.y.scales[0] + 0.5)
+
+
+@rule("tp-activation", TABLES, "ActivationLayer", "LeakyReluLayer", bound=_table_bound)
+def tp_activation(site: Site) -> Function:
+    """The driver's piecewise-linear table. A Clip's bound is 1 + its larger limit / 32, in codes."""
+    table = tp.activation(site.operation, site.x, site.y)
+    return lambda codes: _looked_up(table, codes)
+
+
+@rule("tp-lookup", TABLES, "LUT", bound=_table_bound)
+def tp_lookup(site: Site) -> Function:
+    """The same, filled from samples that TIM-VX takes."""
+    table = tp.lookup(site.operation, site.x, site.y)
+    return lambda codes: _looked_up(table, codes)
+
+
+def _is_per_channel(_: Operation, inputs: list[Tensor]) -> bool:
+    return inputs[1].axis is not None
+
+
+@rule(
+    "shader-product", PRODUCTS, "ConvolutionLayer", "DepthwiseConvLayer", "FullyConnectedLayer", applies=_is_per_channel
+)
+def shader_product(site: Site) -> Function:
+    """Per-channel weights: exact sums, times each channel's scale, in float32."""
+    return _product(site, lambda summed, bias: shader.convolution(summed, bias, site.x, site.inputs[1], site.y))
+
+
+@rule("shader-arithmetic", ("Add", "Sub", "Mul"), "TensorAdd", "TensorSub", "TensorMul")
+def shader_arithmetic(site: Site) -> Function:
+    """In float32, in the shader's order."""
+    function = {"Add": shader.add, "Sub": shader.subtract, "Mul": shader.multiply}[type(site.operation).__name__]
+    return lambda a, b: function(a, b, site.inputs[0], site.inputs[1], site.y)
+
+
+@rule("shader-average", AVERAGES, "PoolingLayer2")
+def shader_average(site: Site) -> Function:
+    """In float32. The window's size chooses among four shaders."""
+    pool = site.operation
+    assert isinstance(pool, AveragePool | GlobalAveragePool)  # noqa: S101
+    return lambda codes: shader.average(*sums.pooled(pool, codes, site.x), site.x, site.y, pool)
+
+
+@rule("shader-maximum", ("MaxPool",), "Max Pooling")
+def shader_maximum(site: Site) -> Function:
+    """A change of scale, in float32."""
+    return _copying(site, shader.maximum)
+
+
+@rule("shader-softmax", ("Softmax",), "Softmax2Layer")
+def shader_softmax(site: Site) -> Function:
+    """Powers of two, summed in float32 in the shader's order."""
+    return lambda codes: shader.softmax(codes, site.operation.attributes["axis"], site.x, site.y)

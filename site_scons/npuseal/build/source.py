@@ -1,0 +1,26 @@
+"""From a graph's folder or a model's file to the graph that is compiled."""
+
+from npuseal.build.build import Build
+from npuseal.frontends.models import import_model
+from npuseal.frontends.yaml.load import load_graph, load_vectors
+from npuseal.graph.model import Graph
+from npuseal.graph.passes import run_passes
+from npuseal.graph.per_channel import with_one_scale
+from npuseal.graph.user_vectors import Vectors, all_vectors
+from npuseal.graph.validate import validate
+
+
+def read_source(build: Build) -> tuple[Graph, Vectors, list[str]]:
+    """Returns the graph, its vectors with their ideal results, and notes on how it differs from its source."""
+    project, options = build.project, build.options
+    imported = build.model and import_model(build.model, build.graph_name, calibrate=options.calibrate)
+    if imported:
+        graph, notes = imported.graph, imported.notes
+    else:
+        graph, notes = run_passes(load_graph(project, build.graph_name, options.parameters, options.graphs)), []
+    chosen = {"tolerance": options.tolerance, "per_channel": options.per_channel}
+    graph = graph.replace(**{key: value for key, value in chosen.items() if value is not None})
+    if graph.per_channel == "nn" and (rewritten := with_one_scale(graph)) is not graph:
+        validate(graph := rewritten)
+        notes.append("per_channel=nn has rounded the weights again; `npuseal evaluate` measures what that costs")
+    return graph, all_vectors(graph, "", imported.vectors.items()) if imported else load_vectors(project, graph), notes

@@ -1,0 +1,138 @@
+"""Compile and run variants of a graph, to see inside it or to find the node at fault. None of them is ever sealed."""
+
+import bisect
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from npuseal import policy
+from npuseal.backend.chip.arithmetic import Arithmetic, choose_arithmetic
+from npuseal.backend.chip.profile import TRACE_FILE, Profile, parse_profile
+from npuseal.backend.chip.reference import Reference
+from npuseal.backend.chip.trace import NodeError, first_nodes, node_errors, with_taps
+from npuseal.backend.lowerings import lower
+from npuseal.backend.plan import Plan
+from npuseal.devices.device import COMPILE_ROOT
+from npuseal.errors import RefusedError
+from npuseal.execution import vendor
+from npuseal.execution.context import ExecutionContext
+from npuseal.graph.model import Array, Arrays, Graph
+from npuseal.nbg import Nbg
+from npuseal.nbg.contract import check_nbg
+from npuseal.policy.elf import parse_elf
+from npuseal.targets.target import Target
+
+logger = logging.getLogger(__name__)
+
+FAULTS = {1, 128 + 6, 128 + 8, 128 + 11}  # refused, aborted, divided by zero, crashed
+
+
+def account_of_compile(
+    compiler: vendor.LoggingDevice, name: str, graph: Graph, plan: Plan, nbg: Nbg, target: Target
+) -> tuple[Profile | None, Arithmetic]:
+    """Of the run `name`. Any compiler but the simulator's may choose other kernels, so no rule is claimed for it."""
+    if compiler.device.origin != "simulator":
+        return None, choose_arithmetic(graph, None, None)
+    outcome = compiler.outcomes[name]
+    log, trace = outcome.stdout + outcome.stderr, outcome.files.get(f"{COMPILE_ROOT}/a1-scratch/{TRACE_FILE}", b"")
+    profile = parse_profile(log.decode(errors="replace"), trace, plan, nbg.layer_ids, nbg.pool_bytes)
+    return profile, choose_arithmetic(graph, target.arithmetic, profile)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    nbg: bytes
+    profile: Profile | None
+    reference: Reference
+
+
+@dataclass(frozen=True)
+class Probed:
+    outputs: dict[str, Array]  # the graph's own
+    errors: list[NodeError]
+
+    @property
+    def first_wrong(self) -> NodeError | None:
+        return next((each for each in self.errors if each.is_wrong), None)
+
+
+@dataclass(frozen=True)
+class Prober:
+    """Its programs pass the project's policies before they run, like any other."""
+
+    context: ExecutionContext
+    target: Target
+    policy_named: Callable[[str], policy.Policy]
+    compiler: vendor.LoggingDevice
+
+    @property
+    def libraries(self) -> Mapping[str, bytes]:
+        return self.context.programs(self.target).sdk.shipped
+
+    def compile(self, graph: Graph) -> Compiled:
+        logger.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
+        program = self.context.programs(self.target).compile_program(graph, plan := lower(graph)).binary
+        self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
+        task = vendor.compile_task(program, "a1", self.context.limits(graph), self.libraries)
+        data = vendor.compile_once(self.compiler, "probe-compile", task)
+        nbg = check_nbg(data, "a probe's NBG", graph, self.target)
+        profile, arithmetic = account_of_compile(self.compiler, "probe-compile", graph, plan, nbg, self.target)
+        return Compiled(data, profile, Reference(graph, arithmetic))
+
+    def run(self, graph: Graph, nbg: bytes, inputs: Arrays) -> dict[str, Array]:
+        runner, frames = self.context.programs(self.target).runner(graph, nbg).binary, len(inputs[graph.inputs[0]])
+        self._check("run", policy.Subject(parse_elf(runner, "probe"), self.target, graph, nbg))
+        members, limits = {"bin/run": runner, "graph.nb": nbg, **self.libraries}, self.context.limits(graph, frames)
+        task = vendor.runner_task(members, "qualify", limits, graph.pack(graph.inputs, inputs))
+        device = vendor.LoggingDevice(self.context.device(self.target), self.compiler.logs, self.compiler.records)
+        outcome = vendor.run_runner(device, task, frames * graph.frame_bytes(graph.outputs), "probe-run")
+        return graph.unpack(graph.outputs, outcome.stdout)
+
+    def probe(self, graph: Graph, names: Collection[str], inputs: Arrays) -> Probed:
+        """Run the graph with the tensors `names` as further outputs."""
+        tapped, taps = with_taps(graph, names)
+        compiled = self.compile(tapped)
+        found = self.run(tapped, compiled.nbg, inputs)
+        seen = {name: found[tap] for name, tap in taps.items()}
+        return Probed({name: seen[name] for name in graph.outputs}, node_errors(compiled.reference, inputs, seen))
+
+    def trace(self, reference: Reference, inputs: Arrays) -> Probed:
+        """Every tensor that exists on the chip. To show one between fused nodes would undo the fusion."""
+        return self.probe(reference.graph, [each.name for step in reference.steps for each in step.outputs], inputs)
+
+    def wrong_node(self, reference: Reference, inputs: Arrays) -> str:
+        """For a graph whose results are wrong, a sentence that names the first node at fault."""
+        if wrong := self.trace(reference, inputs).first_wrong:
+            return f"The first node at fault is {wrong.describe()}"
+
+        def is_wrong(part: Graph) -> bool:
+            return self.probe(part, (), inputs).first_wrong is not None
+
+        # The vendor has faults that arise only where it lets two tensors share memory, and a tap prevents that.
+        node = self._first(reference.graph, is_wrong)
+        return f"Each node is right alone. The values go wrong once the graph includes {node}"
+
+    @contextlib.contextmanager
+    def naming_the_node(self, graph: Graph) -> Iterator[None]:
+        """Where the simulator refuses the block's graph or crashes on it, add which node makes it do so."""
+        try:
+            yield
+        except RefusedError as error:
+            is_fault = any(each.status in FAULTS for each in self.compiler.outcomes.values())
+            if is_fault and self.compiler.device.origin == "simulator" and not self.context.settings.limits:
+                node = self._first(graph, lambda part: not self.compile(part))
+                error.message += f"\n  The first node at fault is {node}"
+            raise
+
+    def _first(self, graph: Graph, is_faulty: Callable[[Graph], bool]) -> str:
+        def fails(count: int) -> bool:
+            try:
+                return is_faulty(first_nodes(graph, count))
+            except RefusedError:
+                return True
+
+        return graph.locate(graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=fails)])  # noqa: FBT003
+
+    def _check(self, name: str, subject: policy.Subject) -> None:
+        policy.check(self.policy_named(name), subject).require_pass(f"a probe's bin/{name}")

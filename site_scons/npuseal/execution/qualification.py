@@ -1,0 +1,81 @@
+"""What a build demands of a new NBG: that it equals the chip's reference, on vectors that would show if it did not."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from npuseal.backend.chip import coverage
+from npuseal.backend.chip.reference import Reference
+from npuseal.backend.chip.trace import node_errors
+from npuseal.errors import NpusealError, RefusedError
+from npuseal.execution.probes import Probed, Prober
+from npuseal.execution.vendor import WrongResultsError
+from npuseal.graph.comparison import compare
+from npuseal.graph.model import Arrays
+from npuseal.graph.user_vectors import Vectors
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checked:
+    expected: bytes  # where a node has no rule, the results that were checked in pieces
+    inner: tuple[str, ...]  # the inner tensors that were compared too
+
+
+def reference_vectors(reference: Reference, given: Vectors) -> Vectors:
+    """The given vectors and any that exercise the network more, with the reference's answers, held to the ideal."""
+    graph = reference.graph
+    chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs))
+    packed = given.inputs + b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
+    expected = b""
+    for codes in reference.tensors(graph.unpack(graph.inputs, packed)):
+        expected += graph.pack(graph.outputs, codes)
+        if wrong := Probed({}, node_errors(reference, codes, codes)).first_wrong:
+            raise RefusedError(
+                f"{graph.name}: this chip's arithmetic is too coarse for {wrong.describe()}",
+                "Give the node's tensors scales that are nearer to each other. If the product can bear the error, "
+                "allow it with tolerance=N.",
+            )
+    return Vectors((*given.names, *chosen), packed, expected)
+
+
+def check_results(reference: Reference, vectors: Vectors, observed: bytes, prober: Callable[[], Prober]) -> Checked:
+    """`observed` is what the runner gave. Raises WrongResultsError, which names the first node at fault if it can."""
+    graph = reference.graph
+    inputs, outputs = graph.unpack(graph.inputs, vectors.inputs), graph.unpack(graph.outputs, observed)
+    unmodelled = [step for step in reference.steps if not step.unit.is_exact]
+    is_equal = observed == vectors.expected
+    if not (is_equal or unmodelled):
+        comparison = compare(graph.replace(tolerance=0), vectors.expected, observed)
+        vector = vectors.names[comparison.first.frame] if comparison.first else ""
+        found = f"{comparison.describe()}, which is the vector {vector!r}"
+        raise _wrong(reference, f"disagrees with the chip's reference: {found}", inputs, prober)
+
+    # Where the whole network is equal, no rounding was forgiven, so none can have hidden a fault.
+    edges = [name for step in unmodelled if not is_equal for name in (*step.inputs, *(y.name for y in step.outputs))]
+    names = [*edges, *coverage.telling_tensors(reference, inputs)]
+    inner = tuple(name for name in dict.fromkeys(names) if name in graph.producers and name not in graph.outputs)
+    if inner:
+        logger.info("%s: checking the inner tensors %s", graph.name, ", ".join(inner))
+    probed = prober().probe(graph, inner, inputs) if inner else Probed(outputs, node_errors(reference, inputs, outputs))
+    if wrong := probed.first_wrong:
+        raise _wrong(reference, f"is wrong by the time it reaches {wrong.describe()}", inputs, prober)
+    expected = graph.pack(graph.outputs, probed.outputs)
+    if not (comparison := compare(graph if unmodelled else graph.replace(tolerance=0), expected, observed)).passed:
+        raise WrongResultsError(
+            f"{graph.name} is right in pieces, but gives other values as a whole: {comparison.describe()}",
+            "The compiler fuses its nodes differently when it is whole. If the product can bear that error, allow it "
+            "with tolerance=N.",
+        )
+    return Checked(expected, inner)
+
+
+def _wrong(reference: Reference, reason: str, inputs: Arrays, prober: Callable[[], Prober]) -> WrongResultsError:
+    name, lines = reference.graph.name, []
+    if not prober().context.device(prober().target).is_exclusive:  # a live device gets no more work after a failure
+        with contextlib.suppress(NpusealError):  # the first failure is the one to report
+            lines.append(prober().wrong_node(reference, inputs))
+    hint = "`npuseal trace` gives each node's error. Rewrite that node, or change its scales."
+    return WrongResultsError("\n  ".join([f"{name} {reason}", *lines]), hint)
