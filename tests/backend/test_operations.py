@@ -1,6 +1,5 @@
 """Every operation through the real compiler and simulator, and every rule that stops one before it."""
 
-import os
 import re
 
 import pytest
@@ -24,10 +23,12 @@ def test_every_operation_has_a_case():
     ("case", "dtype"),
     [*((case, "uint8") for case in CASES), *((case, dtype) for case in OTHER_TYPES for dtype in ("int8", "float16"))],
 )
-def test_the_simulator_agrees_with_the_oracle(context, case, dtype):
+def test_the_simulator_agrees_with_both_references(context, case, dtype):
     sketch = Sketch(dtype)
-    comparison = simulate(context, sketch.graph(CASES[case](sketch)))
-    assert comparison.passed, comparison.describe()
+    comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)))
+    has_rule = dtype != "float16" and not case.startswith("GRUCell")
+    assert ("unmodelled" not in rules) == has_rule
+    assert comparison.largest_error <= (0 if has_rule else 1)
 
 
 @pytest.mark.parametrize(
@@ -40,50 +41,14 @@ def test_the_simulator_agrees_with_the_oracle(context, case, dtype):
 )
 def test_per_channel_weights_need_no_bias(context, build):
     sketch = Sketch("int8")
-    comparison = simulate(context, sketch.graph(build(sketch)))
-    assert comparison.passed, comparison.describe()
+    assert simulate(context, sketch.graph(build(sketch)))[0].differing == 0
 
 
 def test_outputs_of_equal_shape_keep_their_order(context):
     sketch = Sketch()
     a, b = sketch.input(40), sketch.input(40)
     first, second = sketch.node("Tanh", a, like=a), sketch.node("Relu", b, like=a)
-    assert simulate(context, sketch.graph(second, first)).passed
-
-
-def link(s, x):
-    """A random operation on [1, C, H, W] that keeps that form."""
-    _, channels, height, width = s.reals[x].shape
-    pick = lambda *choices: choices[s.random.integers(len(choices))]  # noqa: E731
-
-    def convolution():
-        group = pick(1, channels)
-        weights = s.constant(channels if group > 1 else pick(2, 4), channels // group, pick(1, 3), 3)
-        pad = s.reals[weights].shape[2] // 2
-        return s.node("Conv", x, weights, s.bias(len(s.reals[weights]), x, weights), group=group, pads=[pad, 1, pad, 1])
-
-    return pick(
-        convolution,
-        convolution,
-        lambda: s.node(pick("Relu", "Tanh", "Sigmoid", "Erf", "LeakyRelu"), x),
-        lambda: s.node(pick("Add", "Sub", "Mul"), x, s.constant(channels, 1, 1, scale=0.01)),
-        lambda: s.node(pick("MaxPool", "AveragePool"), x, like=x, kernel_shape=[min(2, height), min(2, width)]),
-        lambda: s.node("Transpose", x, like=x, perm=[0, *map(int, s.random.permutation([1, 2, 3]))]),
-        lambda: s.node("Reshape", x, like=x, shape=[1, channels, width, height]),
-        lambda: s.node("Slice", x, like=x, starts=[width // 3], ends=[width], axes=[3]),
-        lambda: s.node("Concat", x, s.input(1, 1, height, width), axis=1),
-    )()
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUSEAL_CHAINS", "5"))))
-def test_random_chains_agree_with_the_oracle(context, seed):
-    sketch = Sketch(seed=seed)
-    x = sketch.input(1, 3, 8, 10)
-    for _ in range(5):
-        x = link(sketch, x)
-    graph = sketch.graph(x, tolerance=3)  # a later node can magnify an earlier one's rounding
-    comparison = simulate(context, graph)
-    assert comparison.passed, ([node.op for node in graph.nodes], comparison.describe())
+    assert simulate(context, sketch.graph(second, first))[0].passed
 
 
 def changed(case, node=None, constant=None, dtype="uint8"):

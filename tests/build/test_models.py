@@ -64,6 +64,7 @@ def test_a_float_model_needs_samples_and_is_built_again_when_they_change(project
     for gain in (1, 2):
         np.savez(project / "samples.npz", image=samples * gain)
         project.scons("model=cnn.onnx", "calibrate=samples.npz", "tolerance=3")
+        assert b"calibration.npz[3]" in project.bundle("cnn").read_bytes()
         digests.add(project.digest("cnn"))
     assert len(digests) == 2
     assert b'"tolerance":3' in project.bundle("cnn").read_bytes()
@@ -105,5 +106,5 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
     @pytest.mark.parametrize("name", ["ad01", "micro_speech"])
     def test_a_public_model_is_sealed_and_agrees_with_litert(project, name):
         path = Path(folder, f"{name}.tflite")
-        project.scons(f"model={path}", "target=imx8mp", "tolerance=3")
+        project.scons(f"model={path}", "target=imx8mp")
         assert largest_error(project, project.bundle(name, "imx8mp"), path.read_bytes()) <= 3

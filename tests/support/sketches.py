@@ -1,6 +1,8 @@
 """Build a graph node by node, with seeded weights and output scales that fit, and run it on the simulator."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -8,17 +10,17 @@ from bundles import DEFAULTS
 from graphs import graph_from, npy
 from npuseal.backend.equivalence import check_plan
 from npuseal.backend.lowerings import lower
-from npuseal.devices.device import Task
+from npuseal.execution.probes import Prober
+from npuseal.execution.qualification import check_results, reference_vectors
+from npuseal.execution.vendor import LoggingDevice
+from npuseal.graph.arrays import format_npz
 from npuseal.graph.comparison import compare
 from npuseal.graph.model import Tensor
 from npuseal.graph.ops import OPERATIONS
-from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
-from npuseal.graph.vectors import standard_vectors
-from npuseal.nbg.contract import check_nbg
-from npuseal.policy import Subject, check
-from npuseal.policy.elf import parse_elf
+from npuseal.graph.user_vectors import all_vectors
 
+LOGS = tempfile.TemporaryDirectory()
 MIDDLE = {"uint8": 128, "int8": 0}
 
 
@@ -92,20 +94,19 @@ class Sketch:
         return name
 
 
-def simulate(context, graph, target="sim"):
-    """The build's own steps, with one compile and no files. Returns the comparison with the oracle."""
+def prober(context, target="sim"):
     target = DEFAULTS.target(target)
-    programs, device, limits = context.programs(target), context.device(target), context.limits(graph, 6)
-    graph = run_passes(graph)
-    check_plan(plan := lower(graph), graph, "the plan")
-    compiler = programs.compile_program(graph, plan).binary
-    check(DEFAULTS.policy("compile"), Subject(parse_elf(compiler, "compile"), target, graph)).require_pass("compile")
-    outcome = device.execute(Task({"compile": compiler}, ["compile", "--a1"], limits, fetch=True))
-    assert outcome.status == 0, (outcome.stdout + outcome.stderr).decode()
-    nbg = outcome.files["/tmp/npuseal-compile/a1/graph.nb"]
-    check_nbg(nbg, "graph.nb", graph, target)
-    inputs = standard_vectors(graph)
-    staged = {"run": programs.runner(graph, nbg).binary, "graph.nb": nbg}
-    outcome = device.execute(Task(staged, ["run", "qualify"], limits, inputs))
-    assert outcome.status == 0, outcome.stderr.decode()
-    return compare(graph, Oracle(graph).stream(inputs), outcome.stdout)
+    return Prober(context, target, DEFAULTS.policy, LoggingDevice(context.device(target), Path(LOGS.name)))
+
+
+def simulate(context, graph, target="sim", frames=None):
+    """The build's own steps, with one compile. Returns the comparison with the chip's reference, and its rules."""
+    graph, device = run_passes(graph), prober(context, target)
+    check_plan(lower(graph), graph, "the plan")
+    compiled = device.compile(graph)
+    vectors = reference_vectors(
+        compiled.reference, all_vectors(graph, "", [("f.npz", format_npz(frames))] if frames else [])
+    )
+    found = graph.pack(graph.outputs, device.run(graph, compiled.nbg, graph.unpack(graph.inputs, vectors.inputs)))
+    check_results(compiled.reference, vectors, found, lambda: device)
+    return compare(graph, vectors.expected, found), [step.unit.rule for step in compiled.reference.steps]

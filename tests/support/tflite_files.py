@@ -111,10 +111,10 @@ class TfliteNet:
         return value.index
 
 
-def small_classifier(dtype="int8"):
+def small_classifier(dtype="int8", axis=None):
     """A file with a convolution, a pool and a fully connected layer, and names as a converter writes them."""
     net = TfliteNet(dtype)
-    x, filters = net.input((1, 6, 5, 3), name="serving_default_image:0"), net.weights((4, 3, 3, 3))
+    x, filters = net.input((1, 6, 5, 3), name="serving_default_image:0"), net.weights((4, 3, 3, 3), axis)
     options = {"padding": "SAME", "strideH": 1, "strideW": 1, "fusedActivationFunction": "RELU"}
     y = net.tensor((1, 6, 5, 4), 1 / 20, -128, name="model/conv/Relu;model/conv/BiasAdd;" * 20)
     y = net.op("CONV_2D", [x, filters, net.bias(4, x, filters)], y, **options)

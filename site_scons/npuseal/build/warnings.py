@@ -14,7 +14,7 @@ def warnings(build: Build, origin: Origin) -> Iterator[str]:
     if expected and is_constant(graph, graph.unpack(graph.outputs, expected)):
         yield (
             "every vector has the same expected outputs, so a runner that computed nothing would pass. "
-            f"Add real inputs to graphs/{graph.name}/vectors."
+            "Add real inputs to the graph's vectors/ folder; `npuseal import` gives a model one."
         )
     if origin == "simulator" and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
         is_per_channel = any(graph.by_name[node.inputs[1]].axis is not None for node in slow)

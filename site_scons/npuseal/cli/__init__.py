@@ -30,6 +30,7 @@ COMMANDS = {
     "diff": "diff",
     "report": "report",
     "run": "run",
+    "trace": "trace",
     "keygen": "trust",
     "trust": "trust",
     "approve": "trust",

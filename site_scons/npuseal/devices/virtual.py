@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
 LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
 PROFILE = "chip.config"
+# These merge two nodes and forget that the first one's result saturates, which is how a model does its Relu.
+UNSOUND_REWRITES = ("add2bias", "fusemul2conv", "muladd2bn")
 
 
 def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
@@ -26,6 +28,7 @@ def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
         "VSIMULATOR_CONFIG": target.chip.name,
         "VSIMULATOR_CONTIGUOUS_SIZE": _emulated_memory(memory_mib),
         "VIV_VX_ENABLE_DDR_CIRCULAR_BUFFER": "0",  # without it, many NBGs abort when they are run
+        "VIV_VX_ENABLE_GRAPH_TRANSFORM": " ".join(f"-{name}:0" for name in UNSOUND_REWRITES),
         "VIVANTE_SDK_DIR": "/simulator",  # for the shader compiler's header
         "TMPDIR": ".",  # its cache goes in the scratch folder
     }

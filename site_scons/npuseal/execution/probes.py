@@ -94,7 +94,7 @@ class Prober:
         tapped, taps = with_taps(graph, names)
         compiled = self.compile(tapped)
         found = self.run(tapped, compiled.nbg, inputs)
-        seen = {name: found[tap] for name, tap in taps.items()}
+        seen = {n: graph.by_name[n].quantise(tapped.by_name[tap].dequantise(found[tap])) for n, tap in taps.items()}
         return Probed({name: seen[name] for name in graph.outputs}, node_errors(compiled.reference, inputs, seen))
 
     def trace(self, reference: Reference, inputs: Arrays) -> Probed:
@@ -103,15 +103,18 @@ class Prober:
 
     def wrong_node(self, reference: Reference, inputs: Arrays) -> str:
         """For a graph whose results are wrong, a sentence that names the first node at fault."""
-        if wrong := self.trace(reference, inputs).first_wrong:
-            return f"The first node at fault is {wrong.describe()}"
+        with contextlib.suppress(RefusedError):  # the vendor may refuse the graph once it has taps
+            if wrong := self.trace(reference, inputs).first_wrong:
+                return f"The first node at fault is {wrong.describe()}"
+        return self.wrong_together(reference.graph, inputs)
+
+    def wrong_together(self, graph: Graph, inputs: Arrays) -> str:
+        """The vendor has faults that arise only where it lets two tensors share memory, and a tap prevents that."""
 
         def is_wrong(part: Graph) -> bool:
             return self.probe(part, (), inputs).first_wrong is not None
 
-        # The vendor has faults that arise only where it lets two tensors share memory, and a tap prevents that.
-        node = self._first(reference.graph, is_wrong)
-        return f"Each node is right alone. The values go wrong once the graph includes {node}"
+        return f"The first node at fault, once it is joined to those before it, is {self._first(graph, is_wrong)}"
 
     @contextlib.contextmanager
     def naming_the_node(self, graph: Graph) -> Iterator[None]:

@@ -24,11 +24,17 @@ class Checked:
     inner: tuple[str, ...]  # the inner tensors that were compared too
 
 
-def reference_vectors(reference: Reference, given: Vectors) -> Vectors:
-    """The given vectors and any that exercise the network more, with the reference's answers, held to the ideal."""
+def more_vectors(reference: Reference, given: Vectors) -> tuple[tuple[str, ...], bytes]:
+    """The names and packed inputs of the given vectors, and of any that exercise the network more."""
     graph = reference.graph
     chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs))
-    packed = given.inputs + b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
+    packed = b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
+    return (*given.names, *chosen), given.inputs + packed
+
+
+def reference_vectors(reference: Reference, given: Vectors) -> Vectors:
+    """With the reference's answers, each node of which must be within its bound of the ideal."""
+    graph, (names, packed) = reference.graph, more_vectors(reference, given)
     expected = b""
     for codes in reference.tensors(graph.unpack(graph.inputs, packed)):
         expected += graph.pack(graph.outputs, codes)
@@ -38,7 +44,7 @@ def reference_vectors(reference: Reference, given: Vectors) -> Vectors:
                 "Give the node's tensors scales that are nearer to each other. If the product can bear the error, "
                 "allow it with tolerance=N.",
             )
-    return Vectors((*given.names, *chosen), packed, expected)
+    return Vectors(names, packed, expected)
 
 
 def check_results(reference: Reference, vectors: Vectors, observed: bytes, prober: Callable[[], Prober]) -> Checked:

@@ -10,10 +10,17 @@ from npuseal.graph.model import Graph, Node
 from npuseal.schema import Model
 from npuseal.targets.target import ChipArithmetic
 
-# What the NN engine does to a result on its way out, with no second rounding.
-EPILOGUES = {"Relu", "MaxPool"}
+# What the NN and TP engines do to a result on its way out, with no second rounding.
+EPILOGUES = {"Relu", "MaxPool", "Requantize"}
 # The vendor adds these around a node's own work. They change no code.
-REARRANGEMENTS = {"reshuffle", "tensor_trans", "tensor_pad", "dilation_reshuffle", "dilation_upsample"}
+REARRANGEMENTS = {
+    "reshuffle",
+    "tensor_trans",
+    "tensor_pad",
+    "dilation_reshuffle",
+    "dilation_upsample",
+    "dilation_upsample2",
+}
 
 
 class Unit(Model):
@@ -40,30 +47,61 @@ class Arithmetic(Model):
 
 def choose_arithmetic(graph: Graph, chip: ChipArithmetic | None, profile: Profile | None) -> Arithmetic:
     """A rule is chosen only where the engine and kernel are those that it was measured on."""
-    layers: dict[str, list[Layer]] = defaultdict(list)
-    for layer in profile.layers if profile and chip else ():
-        for name in layer.nodes:
-            layers[name].append(layer)
-    units = [
-        Unit(nodes=tuple(node.name for node in nodes), rule=_rule(graph, nodes, layers))
-        for nodes in _fused(graph, layers)
-    ]
+    compiled = _Compiled(graph, profile.layers if profile and chip else ())
+    units = [Unit(nodes=tuple(node.name for node in nodes), rule=compiled.rule(nodes)) for nodes in compiled.units()]
     return Arithmetic(chip=chip, units=tuple(units))
 
 
-def _fused(graph: Graph, layers: dict[str, list[Layer]]) -> list[list[Node]]:
-    """A node joins the nodes before it with which it shares a layer, and any that only move values between them."""
-    places = {node.name: place for place, node in enumerate(graph.nodes)}
-    groups: dict[str, list[Node]] = {}  # by their last node
-    for node in graph.nodes:
-        sharers = {name for layer in layers[node.name] for name in layer.nodes}
-        group = [node]
-        for name in () if keeps_codes(graph, node) else node.inputs:
-            path = _sole_feeders(graph, name)
-            if path and path[-1].name in sharers:
-                group += [member for each in path for member in groups.pop(each.name, ())]
-        groups[node.name] = sorted(group, key=lambda member: places[member.name])
-    return list(groups.values())
+class _Compiled:
+    """A graph's nodes, each with the layers that the vendor made of it."""
+
+    def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
+        self.graph, self.is_profiled = graph, bool(layers)
+        self.moves = {node.name for node in graph.nodes if keeps_codes(graph, node)}
+        self.layers: dict[str, list[Layer]] = defaultdict(list)
+        self.starts: dict[str, int] = {}  # where each node's first layer is among all
+        copies = {node.name for node in graph.nodes if node.op == "Requantize"}
+        done: set[str] = set()
+        for place, layer in enumerate(layers):
+            # An int8 copy is listed again with the layer that reads it, though its own layer has done the work.
+            names = tuple(name for name in layer.nodes if name not in done)
+            done |= copies.intersection(names) if len(names) == 1 else set()
+            for name in names:
+                self.layers[name].append(layer.model_copy(update={"nodes": names}))
+                self.starts.setdefault(name, place)
+
+    def units(self) -> list[list[Node]]:
+        """A node joins those before it that it was fused with, and any that only move values between them."""
+        places = {node.name: place for place, node in enumerate(self.graph.nodes)}
+        units: dict[str, list[Node]] = {}  # by their last node
+        for node in self.graph.nodes:
+            unit = [node]
+            for name in () if node.name in self.moves and node.op != "MaxPool" else node.inputs:
+                if (path := _sole_feeders(self.graph, name)) and self.are_fused(path[-1].name, node.name):
+                    unit += [member for each in path for member in units.pop(each.name, ())]
+            units[node.name] = sorted(unit, key=lambda member: places[member.name])
+        return list(units.values())
+
+    def are_fused(self, first: str, second: str) -> bool:
+        """They share a layer; or the vendor has swapped them, or dropped one and left its work to the other."""
+        if not (first in self.starts and second in self.starts):
+            return self.is_profiled
+        is_swapped = self.starts[second] < self.starts[first] and second not in self.moves
+        return is_swapped or any(first in layer.nodes for layer in self.layers[second])
+
+    def rule(self, nodes: Sequence[Node]) -> str:
+        graph, (head, *rest) = self.graph, nodes
+        if all(node.name in self.moves for node in nodes):
+            return MOVED
+        layers = self.layers[head.name]
+        own = [layer for layer in layers if layer.operation not in REARRANGEMENTS] or layers
+        kernels = {(layer.engine, layer.kernel) for layer in own}
+        is_float = any(tensor.is_float for tensor in graph.select(head.inputs + nodes[-1].outputs))
+        is_one_layer = ({name for layer in own for name in layer.nodes} ^ {node.name for node in nodes}) <= self.moves
+        has_epilogues = all(node.op in EPILOGUES or node.name in self.moves for node in rest)
+        if is_float or not (own and is_one_layer and has_epilogues) or (rest and own[-1].engine == "shader"):
+            return UNMODELLED
+        return next((name for name, rule in RULES.items() if rule.fits(graph, head, kernels)), UNMODELLED)
 
 
 def _sole_feeders(graph: Graph, name: str) -> list[Node]:
@@ -77,19 +115,3 @@ def _sole_feeders(graph: Graph, name: str) -> list[Node]:
             return path
         name = node.inputs[0]
     return []
-
-
-def _rule(graph: Graph, nodes: Sequence[Node], layers: dict[str, list[Layer]]) -> str:
-    head, *rest = nodes
-    if not rest and keeps_codes(graph, head):
-        return MOVED
-    if any(tensor.is_float for node in nodes for tensor in graph.select(node.inputs + node.outputs)):
-        return UNMODELLED
-    own = [layer for layer in layers[head.name] if layer.operation not in REARRANGEMENTS] or layers[head.name]
-    kernels = {(layer.engine, layer.kernel) for layer in own}
-    if rest and not all(engine == "nn" for engine, _ in kernels):
-        return UNMODELLED
-    if not all(node.op in EPILOGUES or keeps_codes(graph, node) for node in rest):
-        return UNMODELLED
-    fitting = (name for name, rule in RULES.items() if kernels and rule.fits(graph, head, kernels))
-    return next(fitting, UNMODELLED)

@@ -6,6 +6,7 @@ Bundles name their rules, so a released rule keeps its name and its results. Add
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from npuseal.graph.ops import operation_of
 from npuseal.graph.ops.activations import Clip
 from npuseal.graph.ops.arithmetic import Sub
 from npuseal.graph.ops.base import FLOAT32_MAX, Operation
-from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool
+from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool, Pool
 from npuseal.targets.target import ChipArithmetic
 
 MOVED, UNMODELLED = "moved", "unmodelled"
@@ -101,7 +102,7 @@ def _product(site: Site, finish: Callable[[Array, Array], Array]) -> Function:
     return lambda codes, *_: np.moveaxis(finish(summed(codes), offsets), -1, channel_axis)
 
 
-@rule("nn-product", PRODUCTS, NN, applies=_has_one_scale)
+@rule("nn-product", PRODUCTS, NN, "FullyConnectedReluLayer", "ConvolutionLayer", applies=_has_one_scale)
 def nn_product(site: Site) -> Function:
     """Exact sums, times a multiplier of `multiplier_bits`, rounded to even."""
     scales = site.x.scales[0], site.inputs[1].scales[0]
@@ -115,13 +116,25 @@ def nn_add(site: Site) -> Function:
     return lambda first, second: nn.add(first, second, a, b, site.y, sign, site.chip.multiplier_bits)
 
 
-@rule("nn-average", AVERAGES, NN)
+@rule("nn-average", AVERAGES, NN, "FullyConnectedReluLayer")
 def nn_average(site: Site) -> Function:
     """A convolution whose weights are all 255."""
+    return _averaging(site, partial(nn.average, x=site.x, y=site.y, multiplier_bits=site.chip.multiplier_bits))
+
+
+@rule("nn-maximum", ("MaxPool",), NN)
+def nn_maximum(site: Site) -> Function:
+    """A change of scale, by a convolution with one weight of 255."""
+    bits = site.chip.multiplier_bits
+    return _copying(site, lambda codes, x, y: nn.average(sums.centred(codes, x), 1, x, y, bits))
+
+
+def _averaging(site: Site, finish: Callable[[Array, int], Array]) -> Function:
+    """`finish` takes the sums, and the number of values in a window."""
 
     def average(codes: Array) -> Array:
         summed, counts = sums.pooled(site.operation, codes, site.x)
-        return nn.average(summed, int(counts.max()), site.x, site.y, site.chip.multiplier_bits)
+        return finish(summed, int(counts.max()))
 
     return average
 
@@ -198,6 +211,12 @@ def shader_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: shader.convolution(summed, bias, site.x, site.inputs[1], site.y))
 
 
+@rule("shader-convolution", ("Conv",), "ConvolutionLayer", applies=_has_one_scale)
+def shader_convolution(site: Site) -> Function:
+    """A window too large for the NN engine: exact sums times a scale, in float32."""
+    return _product(site, lambda summed, bias: shader.large_convolution(summed + bias, site.x, site.inputs[1], site.y))
+
+
 @rule("shader-arithmetic", ("Add", "Sub", "Mul"), "TensorAdd", "TensorSub", "TensorMul")
 def shader_arithmetic(site: Site) -> Function:
     """In float32, in the shader's order."""
@@ -205,7 +224,17 @@ def shader_arithmetic(site: Site) -> Function:
     return lambda a, b: function(a, b, site.inputs[0], site.inputs[1], site.y)
 
 
-@rule("shader-average", AVERAGES, "PoolingLayer2")
+def _is_measured_window(operation: Operation, _: list[Tensor]) -> bool:
+    """The driver has fixed-point shaders for a few small windows, which no simulated chip was seen to use."""
+    if not isinstance(operation, Pool):
+        return True
+    if isinstance(operation, AveragePool):
+        is_plain = operation.count_include_pad or not any(operation.pads)
+        return not (is_plain and operation.kernel_shape == (3, 3) and set(operation.strides) <= {1})
+    return operation.kernel_shape not in {(2, 2), (3, 3)} or max(operation.strides, default=1) > 2
+
+
+@rule("shader-average", AVERAGES, "PoolingLayer2", applies=_is_measured_window)
 def shader_average(site: Site) -> Function:
     """In float32. The window's size chooses among four shaders."""
     pool = site.operation
@@ -213,7 +242,47 @@ def shader_average(site: Site) -> Function:
     return lambda codes: shader.average(*sums.pooled(pool, codes, site.x), site.x, site.y, pool)
 
 
-@rule("shader-maximum", ("MaxPool",), "Max Pooling")
+@rule("shader-mean", AVERAGES, "ReduceMeanLayer")
+def shader_mean(site: Site) -> Function:
+    """The same, in another order."""
+    return _averaging(site, lambda summed, count: shader.mean(summed, count, site.x, site.y))
+
+
+@rule("shader-convolved-average", AVERAGES, "ConvolutionLayer")
+def shader_convolved_average(site: Site) -> Function:
+    """A convolution whose weights are all 255, in float32."""
+    return _averaging(site, partial(shader.average_by_convolution, x=site.x, y=site.y, is_depthwise=False))
+
+
+@rule("shader-depthwise-average", AVERAGES, "DepthwiseConvLayer")
+def shader_depthwise_average(site: Site) -> Function:
+    """The same, with its factor rounded at each step."""
+    return _averaging(site, partial(shader.average_by_convolution, x=site.x, y=site.y, is_depthwise=True))
+
+
+def _sums_exactly(_: Operation, inputs: list[Tensor]) -> bool:
+    return inputs[0].shape[-1] * 255 * 255 < 2**24
+
+
+@rule("shader-matmul", ("MatMul",), "BatchGemm", applies=_sums_exactly)
+def shader_matmul(site: Site) -> Function:
+    """Exact sums times a scale, in float32, for rows of up to 258 values."""
+    a, b = site.inputs
+
+    def multiply(first: Array, second: Array) -> Array:
+        second = np.expand_dims(second, tuple(range(1, 1 + first.ndim - second.ndim)))
+        return shader.matmul(sums.centred(first, a) @ sums.centred(second, b), a, b, site.y)
+
+    return multiply
+
+
+@rule("shader-copy", ("Requantize",), "TensorCopy")
+def shader_copy(site: Site) -> Function:
+    """A change of scale, by a factor that is cut to 16 bits."""
+    return _copying(site, shader.copy)
+
+
+@rule("shader-maximum", ("MaxPool",), "Max Pooling", applies=_is_measured_window)
 def shader_maximum(site: Site) -> Function:
     """A change of scale, in float32."""
     return _copying(site, shader.maximum)

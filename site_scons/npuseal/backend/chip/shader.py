@@ -28,6 +28,11 @@ def convolution(sums: Array, bias: Array, x: Tensor, weights: Tensor, y: Tensor)
     return _store((sums + bias).astype(F32) * scales + _zero(y), y)
 
 
+def large_convolution(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
+    """Conv with one scale. `sums` includes the bias. The driver rounds this factor only once."""
+    return _store(sums.astype(F32) * F32(x.scales[0] * weights.scales[0] / y.scales[0]) + _zero(y), y)
+
+
 def matmul(sums: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
     """MatMul of two variables. `sums` is of (a - zero) * (b - zero).
 

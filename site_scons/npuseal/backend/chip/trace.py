@@ -36,13 +36,18 @@ class NodeError(Model):
 
 
 def with_taps(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, str]]:
-    """Returns the graph, and the output that shows each tensor. A copy leaves the tensor itself inside the chip."""
+    """Returns the graph, and the output that shows each tensor.
+
+    A tap is a copy in int8, which the vendor cannot merge with the tensor: that would change the engine of its readers.
+    """
     rewriter, taps = Rewriter(graph), {name: name for name in graph.outputs}
     for node in graph.nodes:
         rewriter.keep(node)
     for name in dict.fromkeys(names):
         if name in graph.producers and name not in taps:
-            taps[name] = rewriter.define(graph.by_name[name], "tap")
+            tensor = graph.by_name[name]
+            signed = {"dtype": "int8", "zero_point": tensor.zero_point - 128} if tensor.dtype == "uint8" else {}
+            taps[name] = rewriter.define(tensor, "tap", **signed)
             rewriter.add(Requantize(), [name], [taps[name]])
     rewriter.graph = graph.replace(outputs=tuple(taps.values()))
     return rewriter.finish(), taps

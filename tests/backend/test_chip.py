@@ -1,0 +1,186 @@
+"""The chip's reference against the simulator, and what is read from a compile."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bundles import DEFAULTS, resealed, verified
+from cases import CASES, conv
+from networks import Chain
+from npuseal import Encoding, GraphBuilder, import_model
+from npuseal.backend.chip import coverage
+from npuseal.backend.chip.arithmetic import Arithmetic, Unit, choose_arithmetic
+from npuseal.backend.chip.profile import parse_profile
+from npuseal.backend.chip.reference import Reference
+from npuseal.backend.lowerings import lower
+from npuseal.errors import RefusedError
+from npuseal.graph.oracle import Oracle
+from npuseal.graph.passes import run_passes
+from npuseal.graph.per_channel import with_one_scale
+from npuseal.graph.validate import validate
+from sketches import Sketch, prober, simulate
+
+TARGETS = ("sim", "stm32mp25", "imx8mp", "a311d", "s905d3")
+
+
+def noise(graph, count, seed=0):
+    random = np.random.default_rng(seed)
+    return {
+        x.name: random.integers(0, 256, (count, *x.shape), np.uint8).view(x.dtype) for x in graph.select(graph.inputs)
+    }
+
+
+def modelled(graph, rule="nn-product", target="sim"):
+    """Without a compile: `rule` for each node with weights, and the ideal result for the others."""
+    rules = [rule if node.op in {"Conv", "Gemm"} else "unmodelled" for node in graph.nodes]
+    units = [Unit(nodes=(node.name,), rule=each) for node, each in zip(graph.nodes, rules, strict=True)]
+    return Reference(graph, Arithmetic(chip=DEFAULTS.target(target).arithmetic, units=units))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NPUSEAL_CHAINS", "10"))))
+def test_random_chains_and_residual_blocks_match_exactly(context, seed):
+    graph = Chain(("uint8", "int8")[seed % 2], seed, has_shaders=seed % 3 == 0).graph()
+    comparison, rules = simulate(context, graph.replace(tolerance=3), TARGETS[seed % 5], noise(graph, 3))
+    assert comparison.differing == 0 or "unmodelled" in rules
+    assert "unmodelled" not in rules or seed >= 10
+
+
+def near_ties(x_zero, multiplier):
+    """A Gemm whose every sum lies next to a tie. The vendor gives it to the TP engine if the zero point is 0."""
+    builder, units = GraphBuilder("ties"), 200
+    weights = np.zeros((units, 64), np.uint8)
+    weights[:, 0] = 1
+    builder.input("x", [1, 64], Encoding(dtype="uint8", scales=[1], zero_point=x_zero))
+    builder.constant("w", weights, Encoding(dtype="uint8", scales=[multiplier]))
+    ties = np.rint((np.arange(units) - 99.5) / multiplier).astype(np.int32) + x_zero - 128
+    builder.constant("b", ties, Encoding(dtype="int32", scales=[multiplier]))
+    builder.node("Gemm", ["x", "w", "b"], {"y": Encoding(dtype="uint8", scales=[1], zero_point=121)}, {"transB": 1})
+    return builder.build(["y"])
+
+
+@pytest.mark.parametrize(
+    ("target", "x_zero", "multiplier", "rule"),
+    [
+        *((target, 3, 3.1415e-5, "nn-product") for target in TARGETS),
+        ("imx8mp", 0, 3.1415e-5, "tp-product"),
+        ("sim", 0, (0x9A4C + 0.5) * 2.0**-30, "tp-product"),  # the multiplier itself is a tie
+    ],
+)
+def test_sums_next_to_a_tie_round_as_on_the_chip(context, target, x_zero, multiplier, rule):
+    graph = near_ties(x_zero, multiplier)
+    frames = {"x": np.arange(108, 148, dtype=np.uint8)[:, None, None].repeat(64, 2)}
+    comparison, rules = simulate(context, graph, target, frames)
+    assert (comparison.differing, rules) == (0, [rule])
+    if (target, rule) != ("imx8mp", "nn-product"):  # its multiplier has all of float32's bits
+        packed = graph.pack(["x"], frames)
+        assert modelled(graph, rule, target).stream(packed) != Oracle(graph).stream(packed)
+
+
+def test_the_profile_has_the_graphs_names_and_shows_what_was_fused(context):
+    sketch = Sketch("int8")
+    x = sketch.node("Relu", first := conv(sketch, (1, 3, 8, 8), (4, 3, 3, 3), strides=[2, 2]))
+    graph = sketch.graph(last := sketch.node("Tanh", x))
+    compiled = prober(context, "imx8mp").compile(graph)
+    assert [(layer.nodes, layer.engine) for layer in compiled.profile.layers] == [
+        ((), "shader"),
+        ((first, x), "tp"),
+        ((first, x), "nn"),
+        ((last,), "tp"),
+        ((), "shader"),
+    ]
+    assert min(layer.cycles for layer in compiled.profile.layers) > 0
+    assert [step.unit.rule for step in compiled.reference.steps] == ["nn-product", "tp-activation"]
+    for chip, profile in ((None, compiled.profile), (DEFAULTS.target("sim").arithmetic, None)):
+        assert choose_arithmetic(graph, chip, profile).unmodelled == (first, x, last)
+
+
+BLOCK = (
+    "layer_id:{0} layer_name:L\n"
+    "operation_id:0 operation_name:VXNNE_OPERATOR_X operation_target:VXNNE_OPERATION_TARGET_NN\n"
+    "uid:-1\nReadBW: 1\nWriteBW: 2\nCycleCount: {1}\n"
+)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 10**9))), st.text())
+def test_tiles_add_up_and_nothing_else_in_a_log_counts(tiles, chatter):
+    sketch = Sketch()
+    plan = lower(sketch.graph(CASES["Erf"](sketch)))
+    log = "".join(f"{chatter}\n{BLOCK.format(*tile)}" for tile in tiles)
+    profile = parse_profile(log, b'[{"uid": {"id": 1}, "profile_node_ids": [{"node_id": 7}]}]', plan, [7], 0)
+    assert profile.cycles == sum(cycles for _, cycles in tiles)
+    is_one_layer = len({layer for layer, _ in tiles}) == 1
+    assert all(layer.nodes == (("t1",) if is_one_layer else ()) for layer in profile.layers)
+
+
+def test_a_batch_gives_what_its_frames_do():
+    graph = run_passes(Chain("int8", 4, has_shaders=False).graph())
+    reference, frames = modelled(graph), noise(graph, 300)
+    (batch,) = reference.batch(frames).values()
+    for index in (0, 299):
+        (single,) = reference({name: each[index] for name, each in frames.items()}).values()
+        np.testing.assert_array_equal(single, batch[index])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"tp-lookup"', b'"tp-later"', "does not know the rule 'tp-later'"),
+        (b'"tp-lookup"', b'"nn-add"', "does not fit the nodes"),
+        (b'["y"]', b'["z"]', "a rule for each node"),
+        (b'"tp-lookup"', b'"unmodelled"', "the manifest does not describe arithmetic.json"),
+    ],
+)
+def test_sealed_arithmetic_must_fit_its_graph(built, old, new, message):
+    with pytest.raises(RefusedError, match=message):
+        verified(resealed(built.bundle().read_bytes(), {"arithmetic.json": lambda text: text.replace(old, new)}))
+
+
+def test_a_sealed_profile_must_fit_its_graph(built):
+    with pytest.raises(RefusedError, match="names nodes that its graph does not have"):
+        verified(resealed(built.bundle().read_bytes(), {"profile.json": lambda text: text.replace(b'"y"', b'"z"')}))
+
+
+def test_quiet_vectors_are_chosen_where_loud_ones_saturate():
+    sketch = Sketch()
+    y = sketch.node("Gemm", sketch.input(1, 500), sketch.constant(2, 500), transB=1)
+    sketch.types[y]["scale"] /= 2000
+    sketch.types[y]["zero_point"] = 128
+    graph = sketch.graph(y)
+    reference, loud = modelled(graph), noise(graph, 6)
+    assert coverage.variety(graph.by_name[y], reference.batch(loud)[y]) == 0
+    chosen = coverage.choose_vectors(reference, loud)
+    assert chosen
+    frames = {"t0": np.stack([*loud["t0"], *(frame["t0"] for frame in chosen.values())])}
+    assert coverage.variety(graph.by_name[y], reference.batch(frames)[y]) >= len(chosen)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("group", [1, 8])
+def test_bands_keep_a_small_channel_that_one_scale_would_lose(dtype, group):
+    builder, random = GraphBuilder("bands"), np.random.default_rng(0)
+    scales, zero = np.float32(3.0 ** -np.arange(8)), 128 * (dtype == "uint8")
+    builder.input("x", [1, 8, 6, 6], Encoding(dtype=dtype, scales=[1], zero_point=zero))
+    weights = random.integers(-127, 128, (8, 8 // group, 3, 3), np.int8)
+    builder.constant("w", weights, Encoding(dtype="int8", scales=scales.tolist(), axis=0))
+    builder.node("Conv", ["x", "w"], {"y": Encoding(dtype=dtype, scales=[0.5], zero_point=zero)}, {"group": group})
+    graph = run_passes(builder.build(["y"]))
+    validate(banded := with_one_scale(graph))
+    assert {tensor.axis for tensor in banded.tensors} == {None}
+    frame = {name: each[0] for name, each in noise(graph, 1).items()}
+    before, after = (Oracle(each)(frame)["y"].astype(int) for each in (graph, banded))
+    assert before[:, 7].std() > 10
+    assert np.abs(after - before)[:, 7].max() <= 2
+
+
+if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize(("name", "target"), [("mnv1_025_128", "stm32mp25"), ("ad01", "imx8mp")])
+    def test_a_public_model_matches_exactly(context, name, target):
+        graph = import_model(Path(folder, f"{name}.tflite"), name).graph
+        comparison, rules = simulate(context, graph, target)
+        assert (comparison.differing, "unmodelled" in rules) == (0, False)
