@@ -28,6 +28,8 @@ COMMANDS = {
     "policy": "policy",
     "verify": "bundle",
     "diff": "diff",
+    "profile": "analysis",
+    "evaluate": "analysis",
     "report": "report",
     "run": "run",
     "keygen": "trust",

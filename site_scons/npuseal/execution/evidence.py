@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npuseal import files
+from npuseal.errors import InputError
 from npuseal.schema import parse_json
 from npuseal.text import MAX_TEXT_BYTES
 from npuseal.trust.evidence import Evidence, evidence_folder
@@ -26,7 +27,10 @@ def read_evidence(folder: Path) -> list[Evidence]:
 def write_evidence(folder: Path, evidence: Evidence) -> Path:
     path = folder / f"{evidence.time.replace(':', '')}-{evidence.mode}-{os.urandom(4).hex()}.json"
     logger.info("writing the evidence to %s", path)
-    files.write(path, evidence.model_dump_json(indent=2).encode() + b"\n", 0o444)
+    content = evidence.model_dump_json(indent=2).encode() + b"\n"
+    if len(content) > MAX_TEXT_BYTES:  # it could not be read, and would stop `approve`
+        raise InputError(f"{path}: {len(content):,} bytes is over the limit of {MAX_TEXT_BYTES:,} for evidence")
+    files.write(path, content, 0o444)
     return path
 
 

@@ -20,9 +20,10 @@ class Evidence(Model):
     format: Literal[1] = 1
     bundle: Sha256
     time: str
-    mode: Mode | Literal["build"]
-    verdict: Literal["pass", "wrong", "failed"]  # wrong: it gave wrong values; failed: it did not finish
-    ran_on: Literal["simulator", "device"] | None  # None: the device was not reached
+    mode: Mode | Literal["build", "evaluate"]
+    # wrong: it gave wrong values; failed: it did not finish; measured: an evaluation, which runs and judges nothing
+    verdict: Literal["pass", "wrong", "failed", "measured"]
+    ran_on: Literal["simulator", "device"] | None  # None: no device was reached
     device: str
     comparison: Comparison | None = None
     measurements: dict[str, Any] = Field(default={})
