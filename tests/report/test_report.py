@@ -3,15 +3,19 @@
 import contextlib
 import itertools
 import json
+import lzma
 import random
 import shutil
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from browser import chromium
 from bundles import flipped, resealed, verified
 from graphs import UNPINNED
+from models import Net
+from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.execution.evidence import write_evidence
@@ -19,9 +23,10 @@ from npuseal.graph.comparison import compare
 from npuseal.graph.model import Graph, Node, Tensor
 from npuseal.graph.storage import graph_files
 from npuseal.report import drawing
-from npuseal.schema import sha256
+from npuseal.schema import canonical, sha256
 from npuseal.trust.evidence import Evidence
 from projects import Folder
+from stored import FORMATS
 
 HOSTILE = "</title></text></svg><img src=bait.png><script>window.ran=1</script>\"'&amp;"
 TIMES = {"mean": 2000.0, "p50": 1000.0, "p95": 3000.0, "p99": 4000.0}
@@ -87,13 +92,27 @@ def test_the_page_describes_its_bundle_and_loads_nothing(erf, tab):
     checked, page = verified((erf / "b.tar").read_bytes()), report(erf)
     tab.open(page)
     order = tab.evaluate("[...document.querySelectorAll('section')].map(e => e.id)")
-    assert order == ["verdict", "unproven", "origin", "graph", "nbg", "policy", "errors", "evidence"]
+    assert order == [
+        "verdict",
+        "unproven",
+        "origin",
+        "graph",
+        "losses",
+        "cycles",
+        "nbg",
+        "policy",
+        "errors",
+        "evidence",
+    ]
     assert tab.text("#digest") == checked.bundle.digest
     assert tab.text("#verdict h2") == "Verified, and qualified on the simulator only"
     assert "would take it. Grounds: on the simulator, not on hardware" in tab.text("#approval")
     unproven = tab.text("#unproven")
     assert all(gap in unproven for gap in ("works on hardware", "proven: Erf", "interface library", "policy cannot"))
     assert not any(gap in unproven for gap in ("imported", "waived", "Exact results", "failed run"))
+    assert "That it is exact on hardware. It equals the chip's reference on the vendor's simulator." in unproven
+    assert "oracle" not in tab.text("main")
+    assert "There is no evaluation" in tab.text("#losses")
     assert tab.texts("#graph .label") == ["x", "Erf", "y"]
     assert set(tab.texts("#policy .rule")) == {r.rule for each in checked.reports.values() for r in each.results}
     assert tab.texts("#histogram td.n") == ["2,886", "0"]
@@ -119,7 +138,8 @@ def test_an_unqualified_import_says_so_and_its_names_stay_text(contract, tab):
     tab.open(page)
     assert tab.text("#verdict h2") == "Verified, but NOT QUALIFIED"
     assert "would refuse it" in tab.text("#approval")
-    assert all(gap in tab.text("#unproven") for gap in ("without a run", "It was imported", "no oracle"))
+    assert all(gap in tab.text("#unproven") for gap in ("without a run", "It was imported", "no reference"))
+    assert tab.texts("#cycles, .chart") == []
     assert "Nothing was compared" in tab.text("#errors")
     assert tab.text("#graph .opaque .label") == "NBG"
     assert tab.texts(".tensors code")[0] == HOSTILE
@@ -182,6 +202,7 @@ def test_only_this_bundles_passes_on_a_device_lift_a_caveat(erf, tab):
 def test_the_page_agrees_with_approve_about_a_pin(erf, tab):
     data = (erf / "b.tar").read_bytes()
     files = dict.fromkeys(("plan.json", "plan.bin", "bin/compile", "policy/compile.json", "vectors/observed.bin"))
+    files |= dict.fromkeys(("arithmetic.json", "profile.json"))
     manifest = verified(data).bundle.manifest
     never_ran = Qualification(ran_on=None, reason="no simulator", vectors=manifest.qualification.vectors)
     erf.write("b.tar", resealed(resealed(data, files), origin="imported", qualification=never_ran))
@@ -204,13 +225,85 @@ def test_errors_within_the_tolerance_are_counted(erf, tab):
     observed = bytearray(expected)
     observed[0] += 1
     observed[481] += 3
-    claim = bundle.manifest.qualification.model_copy(update={"comparison": compare(graph, expected, observed)})
-    files = graph_files(graph) | {"vectors/observed.bin": bytes(observed)}
+    arithmetic = choose_arithmetic(graph, None, None)
+    found = {"comparison": compare(graph, expected, observed), "unmodelled": arithmetic.unmodelled, "inner": ("t",)}
+    files = graph_files(graph) | {"vectors/observed.bin": bytes(observed), "arithmetic.json": canonical(arithmetic)}
+    claim = bundle.manifest.qualification.model_copy(update=found)
     erf.write("b.tar", resealed(data, files, qualification=claim))
     tab.open(report(erf))
+    assert "That every node is exact. It was held to the ideal result, within a bound" in tab.text("#unproven")
+    assert "1 inner tensor compared too" in tab.text("#against")
     assert "an error of 3 codes in every value. The largest seen is 3." in tab.text("#unproven")
     assert tab.texts("#histogram tbody td:not(:last-child)") == ["0", "2,884", "1", "1", "2 to 3", "1"]
     assert tab.texts("#vectors td")[:6] == ["minimum", "1", "3", "zero-point", "1", "1"]
+
+
+def test_a_tolerance_that_no_run_may_use_is_no_caveat(erf, tab):
+    data = (erf / "b.tar").read_bytes()
+    erf.write("b.tar", resealed(data, graph_files(verified(data).bundle.graph.replace(tolerance=3))))
+    assert "Exact results" not in tab.open(report(erf)).text("#unproven")
+    assert tab.text("#errors h2") == "Error against the chip's reference tolerance: 0 codes"
+
+
+def test_an_old_bundle_was_held_to_the_oracle(project, tab):
+    project.write("b.tar", lzma.decompress((FORMATS / "1/bundle.tar.xz").read_bytes()))
+    assert "The chip's own rounding. It was held to the oracle's" in tab.open(report(project)).text("#unproven")
+    assert tab.text("#errors h2").startswith("Error against the oracle")
+    assert tab.texts("#cycles, #against, #warnings") == []
+
+
+def test_warnings_come_right_after_the_verdict(erf, tab):
+    erf.write("b.tar", resealed((erf / "b.tar").read_bytes(), warnings=("it is slow", HOSTILE)))
+    assert tab.open(report(erf)).texts("#verdict + #warnings p") == ["it is slow", HOSTILE]
+
+
+def evaluated_chain(project, blocks):
+    """A float model with three nodes for each block, sealed and evaluated. Returns what `evaluate` printed."""
+    net = Net()
+    x = net.input("x", [1, 4, 4, 4])
+    for number in range(blocks):
+        y = net.node("Conv", x, net.weights(4, 4, 1, 1), net.weights(4), name=f"{HOSTILE * 9}{number}")
+        x = net.node("Add", x, net.node("Tanh", y))
+    project.write("m.onnx", net.model(x).SerializeToString())
+    np.savez(project / "d.npz", x=np.float32(net.random.normal(0, 1, (8, 4, 4, 4))))
+    project.scons("model=m.onnx", "calibrate=d.npz", "target=imx8mp")
+    shutil.copy(project.bundle("m", "imx8mp"), project / "b.tar")
+    return json.loads(npuseal(project, "evaluate", "b.tar", "--model", "m.onnx", "--data", "d.npz", "--json"))
+
+
+@pytest.mark.parametrize("blocks", [2, pytest.param(50, marks=pytest.mark.slow)])
+def test_the_charts_show_each_layer_to_scale_and_fit_a_phone(project, tab, blocks):
+    def boxes(selector):
+        return tab.evaluate(
+            f"[...document.querySelectorAll('{selector}')].map(e => e.getBoundingClientRect().toJSON())"
+        )
+
+    found = evaluated_chain(project, blocks)
+    older = {key: value for key, value in found.items() if key not in {"bundle", "evidence"}} | {"layers": []}
+    record(project, mode="evaluate", verdict="measured", ran_on=None, time="2000-01-01T00:00:00Z", measurements=older)
+    layers = json.loads(npuseal(project, "profile", "b.tar", "--json"))["layers"]
+    tab.open(report(project), width=360)
+    assert tab.texts("script, img") == []
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    assert "nothing ran on the simulator or on hardware" in tab.text("#losses")
+    assert "Grounds: on the simulator" in tab.text("#approval")
+
+    engines = tab.evaluate("[...document.querySelectorAll('#cycles rect')].map(e => e.getAttribute('class'))")
+    assert engines == [each["engine"] for each in layers]
+    heights, cycles = np.array([box["height"] for box in boxes("#cycles rect")]), [each["cycles"] for each in layers]
+    assert heights / heights.max() == pytest.approx(np.divide(cycles, max(cycles)), abs=0.01)
+    heights = [box["height"] for box in boxes("#losses rect.own")]
+    assert len(heights) == 3 * blocks
+    assert np.corrcoef(heights, [each["own_snr_db"] for each in found["layers"]])[0, 1] < -0.999
+    for chart in ("#losses", "#cycles"):
+        labels = boxes(f"{chart} text:not(.level)")
+        assert all(one["right"] <= other["left"] for one, other in itertools.pairwise(labels))
+    assert len(tab.texts("#graph details tbody tr")) == (150 if blocks == 50 else 0)
+
+
+def test_an_evaluation_that_cannot_be_read_is_an_error(erf):
+    record(erf, mode="evaluate", verdict="measured", ran_on=None, measurements={"layers": HOSTILE})
+    assert "its newest evaluation" in npuseal(erf, "report", "b.tar", "-o", "page.html", status=2)
 
 
 def test_a_breach_of_policy_is_refused_until_it_is_waived(erf, tab):

@@ -11,6 +11,7 @@ from npuseal.errors import BlockedError, RefusedError
 from npuseal.schema import Model, Name, Sha256
 from npuseal.text import count, format_facts
 
+SLOWEST = 10
 ESTIMATES = "These are the vendor's estimates, not measurements."
 SHADERS = "Its figures for the shader cores are unreliable, and can be far too low."
 
@@ -56,18 +57,24 @@ class Costs(Model):
     def caution(self) -> str:
         return f"{ESTIMATES} {SHADERS}" if self.engines["shader"].layers else ESTIMATES
 
+    @property
+    def slowest(self) -> list[tuple[int, LayerCost]]:
+        """With their numbers."""
+        return sorted(enumerate(self.layers, 1), key=lambda pair: -pair[1].cycles)[:SLOWEST]
+
     def facts(self) -> dict[str, str]:
         time = f", or {self.cycles / self.clock_mhz:,.1f} µs at {self.clock_mhz:,} MHz" if self.clock_mhz else ""
-        engines = {
+        engines: dict[str, str] = {
             name: f"{count(each.cycles, 'cycle')} ({each.share:.1%}) in {count(each.layers, 'layer')}"
             for name, each in self.engines.items()
             if each.layers
         }
+        sram = f"{self.sram_bytes:,}" if self.sram_bytes else "not reported"
         return {
             "total": count(self.cycles, "cycle") + time,
             **engines,
             "traffic": f"{count(self.read_bytes, 'byte')} read from main memory, {self.write_bytes:,} written",
-            "memory": f"NBG {count(self.nbg_bytes, 'byte')}, pool {self.pool_bytes:,}, SRAM {self.sram_bytes:,}",
+            "memory": f"NBG {count(self.nbg_bytes, 'byte')}, pool {self.pool_bytes:,}, SRAM {sram}",
         }
 
     def describe(self) -> str:

@@ -10,6 +10,7 @@ import onnxruntime
 from npuseal.errors import InputError
 from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, UNTRANSLATED, OnnxModel, explaining, kind, reads_of
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
+from npuseal.schema import validate
 
 SAME_MODEL = "Give the model that the bundle was built from, or its float original."
 
@@ -34,6 +35,8 @@ class Original:
             for end in graph.select(names):
                 if end.name not in known or source.shape(end.name) not in {end.shape, None}:
                     raise self._mismatch(what, end)
+        if strangers := sorted({n.op_type for n in self._nodes_for(graph.outputs) if n.domain == UNTRANSLATED}):
+            raise InputError(f"{source.name}: npuseal cannot run its {', '.join(strangers)}", SAME_MODEL)
         self.inputs = {name: self._end(name) for name in graph.inputs}
         self.shown = {name: found for name in inner if (found := self._inner(name))}
         self.shown |= {name: self._end(name) for name in graph.outputs}
@@ -100,25 +103,28 @@ class Original:
             return Counterpart(origin, None) if is_float else None
         codes = node.output[0] if is_float else origin
         scale, *zero_point = (source.constants.get(each, np.array([])) for each in filter(None, node.input[1:]))
-        if scale.size != 1 or not scale.item() > 0 or source.dtype(codes) not in {"uint8", "int8", "int16"}:
+        if {each.size for each in (scale, *zero_point)} != {1} or source.dtype(codes) not in {"uint8", "int8", "int16"}:
             return None
-        encoding = {"dtype": source.dtype(codes), "scales": (scale.item(),), "zero_point": int(np.sum(zero_point))}
-        return Counterpart(codes, Tensor.model_construct(name=codes, shape=(), **encoding))
+        encoding = {"dtype": source.dtype(codes), "scales": [scale.item()], "zero_point": int(np.sum(zero_point))}
+        return Counterpart(codes, validate(Tensor, {"name": codes, "shape": (), **encoding}, source.name))
 
-    def _part(self) -> bytes:
-        """Only what the graph covers: the rest may hold operators that cannot be run."""
-        source, needed, nodes = self.source, set(self._wanted), []
-        for node in reversed(source.nodes):
+    def _nodes_for(self, names: Iterable[str]) -> list[onnx.NodeProto]:
+        """Only what the graph covers: the rest of the model may hold operators that cannot be run."""
+        needed, nodes = set(names), []
+        for node in reversed(self.source.nodes):
             if not needed.isdisjoint(node.output):
                 needed.update(reads_of(node))
                 nodes.append(node)
-        if strangers := sorted({node.op_type for node in nodes if node.domain == UNTRANSLATED}):
-            raise InputError(f"{source.name}: npuseal cannot run its {', '.join(strangers)}", SAME_MODEL)
+        return nodes[::-1]
+
+    def _part(self) -> bytes:
+        source, nodes = self.source, self._nodes_for(self._wanted)
+        needed = {name for node in nodes for name in reads_of(node)}
         if more := [name for name in source.inputs if name in needed and name not in self.inputs]:
             raise InputError(f"{source.name}: it also needs the inputs {more}, which the bundle lacks", SAME_MODEL)
         whole = source.model.graph
         graph = onnx.helper.make_graph(
-            nodes[::-1],
+            nodes,
             "part",
             [each for each in whole.input if each.name in self.inputs],
             [onnx.ValueInfoProto(name=name) for name in self._wanted],

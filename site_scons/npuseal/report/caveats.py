@@ -9,7 +9,7 @@ Caveats = Iterator[tuple[str, str]]  # what is not proven, and why not
 
 
 def caveats(review: Review) -> dict[str, str]:
-    return dict(each for topic in (_running, _making, _results, _checking) for each in topic(review))
+    return dict(each for topic in (_running, _making, _exactness, _results, _checking) for each in topic(review))
 
 
 def _running(review: Review) -> Caveats:
@@ -40,7 +40,7 @@ def _making(review: Review) -> Caveats:
     if review.bundle.graph.is_contract:
         yield (
             "What the NBG computes",
-            "The graph is a bare contract, so there is no oracle. Any expected outputs are the importer's own.",
+            "The graph is a bare contract, so there is no reference. Any expected outputs are the importer's own.",
         )
     if manifest.linked_against == "interface":
         yield "That it fits the device's TIM-VX", "It was linked against an interface library, not the real one."
@@ -48,18 +48,38 @@ def _making(review: Review) -> Caveats:
         yield "What the sealed TIM-VX does", "Policy does not read the code of the vendor's libraries."
 
 
+def _exactness(review: Review) -> Caveats:
+    qualification = review.bundle.manifest.qualification
+    if qualification.ran_on is None or review.bundle.graph.is_contract:
+        return
+    if qualification.unmodelled is None:
+        yield "The chip's own rounding", "It was held to the oracle's ideal result, and not to the chip's arithmetic."
+    elif qualification.unmodelled:
+        yield "That every node is exact", f"It was held to {qualification.describe_reference()}."
+    elif "qualify" not in review.passed_on_hardware:
+        yield (
+            "That it is exact on hardware",
+            "It equals the chip's reference on the vendor's simulator. That reference was measured there too.",
+        )
+
+
 def _results(review: Review) -> Caveats:
     qualification = review.bundle.manifest.qualification
     compared = [each.comparison for each in review.evidence if each.comparison]
     compared += [qualification.comparison] if qualification.comparison else []
-    if tolerance := review.bundle.graph.tolerance:
+    if tolerance := review.tolerance:
         allowed = f"The graph allows an error of {count(tolerance, 'code')} in every value."
         if compared and not review.gave_wrong_values:  # such a run records no comparison
             allowed += f" The largest seen is {max(each.largest_error for each in compared):,}."
         yield "Exact results", allowed
     if compared:
         frames = count(sum(each.frames for each in compared), "frame")
-        yield "Results on other inputs", f"Its runs compared {frames} in all. None judges the model's quality."
+        yield "Results on other inputs", f"Its runs compared {frames} in all."
+    if evaluation := review.evaluation:
+        quality = f"Its evaluation computed {count(evaluation.samples, 'sample')} on the host, and approval ignores it."
+    else:
+        quality = "No run judges that, and nothing has compared it with an original model."
+    yield "The model's quality", quality
 
 
 def _checking(review: Review) -> Caveats:

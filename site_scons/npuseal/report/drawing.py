@@ -11,6 +11,7 @@ from npuseal.text import count, shorten
 
 MAX_NODES = 40  # more than these are drawn in groups
 MAX_GROUPS = 12
+MAX_LISTED = 1000
 MAX_PORTS = 6  # more inputs, or outputs, than these share a box
 WIDTH, HEIGHT, GAP, PITCH = 204, 42, 16, 62
 LABEL, DETAIL = 24, 30  # the characters that fit on a box's two lines
@@ -42,6 +43,7 @@ class Drawing:
     boxes: list[Box]
     lines: list[tuple[str, bool]]  # an SVG path, and whether it ends at a box
     caption: str
+    is_grouped: bool
 
     @property
     def is_wide(self) -> bool:
@@ -62,16 +64,21 @@ def draw(graph: Graph) -> Drawing:
     if graph.is_contract:
         caption = "A bare contract gives the inputs and outputs, and says nothing of what lies between."
     elif group > 1:
-        caption = (
-            f"Too many nodes to draw singly: a box holds up to {group:,} consecutive ones. graph.json lists them all."
-        )
+        caption = f"Too many nodes to draw singly: a box holds up to {group:,} consecutive ones. They are listed below."
     return Drawing(
         width=round(max(box.x + box.width / 2 for box in boxes)) + GAP,
         height=boxes[-1].y + HEIGHT + GAP,
         boxes=[box for box in boxes if box.kind != "lane"],
         lines=[line for box in boxes for line in _lines(box)],
         caption=caption,
+        is_grouped=group > 1,
     )
+
+
+def listing(graph: Graph) -> list[tuple[Node, list[int]]]:
+    """What the groups hide: each node, and the numbers of those that it reads from."""
+    numbers = {name: number for number, node in enumerate(graph.nodes, 1) for name in node.outputs}
+    return [(node, [numbers[name] for name in node.inputs if name in numbers]) for node in graph.nodes[:MAX_LISTED]]
 
 
 def _boxes(graph: Graph, group: int) -> list[Box]:

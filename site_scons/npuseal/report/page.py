@@ -9,9 +9,12 @@ from typing import Any
 import jinja2
 
 from npuseal import __version__, files
+from npuseal.analysis.costs import costs_of
+from npuseal.analysis.evaluation import decibels
+from npuseal.analysis.tables import short_name
 from npuseal.errors import InputError, RefusedError
 from npuseal.project import Project
-from npuseal.report import drawing, figures
+from npuseal.report import charts, drawing, figures
 from npuseal.report.caveats import caveats
 from npuseal.report.review import Refused, Review, review
 from npuseal.text import count, printable
@@ -47,6 +50,7 @@ def page(found: Review | Refused) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(counted=count, number="{:,}".format, decimal="{:,.1f}".format, percent="{:.3f}%".format)
+    environment.filters.update(decibels=decibels, short=short_name)
     style = (TEMPLATES / "page.css").read_text(encoding="utf-8")
     common = {
         "style": style,
@@ -64,6 +68,7 @@ def _contents(found: Review) -> dict[str, Any]:
     verified, graph = found.verified, found.bundle.graph
     statuses = Counter(result.status for report in verified.reports.values() for result in report.results)
     is_proven = "qualify" in found.passed_on_hardware and not statuses["waived"]
+    costs = costs_of(found.bundle) if found.bundle.profile else None
     return {
         "review": found,
         "tone": "bad" if found.gave_wrong_values else "warn" if found.obstacle else "good" if is_proven else "plain",
@@ -72,6 +77,12 @@ def _contents(found: Review) -> dict[str, Any]:
         "graph": graph,
         "drawing": drawing.draw(graph),
         "box_height": drawing.HEIGHT,
+        "listing": drawing.listing(graph),
+        "max_listed": drawing.MAX_LISTED,
+        "evaluation": found.evaluation,
+        "error_chart": found.evaluation and charts.error_chart(found.evaluation),
+        "costs": costs,
+        "cycles_chart": costs and charts.cycles_chart(costs),
         "ports": {"Inputs": graph.select(graph.inputs), "Outputs": graph.select(graph.outputs)},
         "operations": Counter(node.op for node in graph.nodes).most_common(),
         "nbg": verified.nbg,

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
+from npuseal.analysis.evaluation import Evaluation
 from npuseal.bundle.seal import Bundle, open_bundle
 from npuseal.bundle.verify import Verified, verify
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
 from npuseal.publish.approve import approval_grounds
+from npuseal.schema import validate
 from npuseal.trust.evidence import Evidence, evidence_folder
 
 
@@ -28,10 +30,24 @@ class Review:
     strays: int  # files in its evidence folder that name another digest
     grounds: str  # on which `approve` would take it,
     obstacle: RefusedError | None  # or why it would not
+    evaluation: Evaluation | None  # the newest
 
     @property
     def bundle(self) -> Bundle:
         return self.verified.bundle
+
+    @property
+    def reference(self) -> str:
+        """What its runs are compared with."""
+        if self.bundle.graph.is_contract:
+            return "the importer's vectors"
+        return "the chip's reference" if self.bundle.arithmetic else "the oracle"
+
+    @property
+    def tolerance(self) -> int:
+        """The graph's own counts for nothing where every node has a rule."""
+        arithmetic = self.bundle.arithmetic
+        return 0 if arithmetic and not arithmetic.unmodelled else self.bundle.graph.tolerance
 
     @property
     def passed_on_hardware(self) -> set[str]:
@@ -69,4 +85,6 @@ def review(project: Project, path: Path) -> Review | Refused:
         grounds, obstacle = approval_grounds(project, verified, own), None
     except RefusedError as error:
         grounds, obstacle = "", error
-    return Review(verified, own, len(evidence) - len(own), grounds, obstacle)
+    found = [each.measurements for each in own if each.mode == "evaluate"]
+    evaluation = validate(Evaluation, found[-1], f"{evidence_folder(path)}: its newest evaluation") if found else None
+    return Review(verified, own, len(evidence) - len(own), grounds, obstacle, evaluation)
