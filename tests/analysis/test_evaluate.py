@@ -40,7 +40,7 @@ def cube(dtype="int8", name="x", kind="FULLY_CONNECTED"):
     net = TfliteNet(dtype)
     y = net.input((1, 4, 4, 4), name=name)
     for label in ("first", "second"):
-        filters = net.constant((4, 3, 3, 4), 1 / np.array([300, 400, 1000, 3000]), 0)
+        filters = net.constant((4, 3, 3, 4), 1 / np.array([100, 400, 1000, 3000]), 0)
         options = {"padding": "SAME", "strideH": 1, "strideW": 1}
         result = net.tensor((1, 4, 4, 4), 1 / 8, -128, name=label)
         y = net.op("CONV_2D", [y, filters, net.bias(4, y, filters)], result, fusedActivationFunction="RELU", **options)
