@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import npuseal
+from npuseal.backend.chip.rules import RULES as ARITHMETIC_RULES
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import Operation
 from npuseal.policy.rules import RULES
@@ -64,6 +65,18 @@ The vendor's optimiser refuses a few valid graphs, such as some with a Slice aft
 
 Every operation is tested on the simulator, and none has run on hardware. You can [add one](adding-an-operation.md)."""
     return page("Operations", introduction, ["Operation", "Inputs", "Attributes", "Notes"], rows)
+
+
+def arithmetic_rules() -> str:
+    rows = (
+        [f"`{name}`", ", ".join(sorted(rule.ops)), " ".join((rule.prepare.__doc__ or "").split())]
+        for name, rule in ARITHMETIC_RULES.items()
+    )
+    introduction = """\
+Each is one way in which [a chip computes](arithmetic.md) a node, and its name begins with its engine. A rule is within
+1 code of the ideal result unless its row says otherwise. Two more names occur: `moved`, for a node that only chooses
+among its operands' codes, and `unmodelled`, for a node with no rule."""
+    return page("Arithmetic rules", introduction, ["Rule", "For", "Computes"], rows)
 
 
 def public_api() -> Iterator[tuple[str, object]]:
@@ -138,7 +151,7 @@ of its own on the virtual device. For a whole ONNX model, see [`npuseal.onnx.ses
     return page("Python API", introduction, ["Name", "Summary", "Raises"], rows)
 
 
-PAGES = {"rules.md": rules, "operations.md": operations, "python.md": python}
+PAGES = {"rules.md": rules, "operations.md": operations, "arithmetic-rules.md": arithmetic_rules, "python.md": python}
 
 if __name__ == "__main__":
     for file, generate in PAGES.items():

@@ -152,6 +152,7 @@ def test_a_contract_needs_strict_mode_and_vectors(erf, context):
     unrun = erf.bundle.manifest.qualification.model_copy(update={"vectors": ()})
     manifest = erf.bundle.manifest.model_copy(update={"qualification": unrun})
     members = erf.bundle.members | graph_files(graph)
+    del members["arithmetic.json"]
     contract = replace(erf, bundle=replace(erf.bundle, manifest=manifest, members=members))
     with pytest.raises(InputError, match="no CPU path"):
         Session(contract, "hybrid", context)

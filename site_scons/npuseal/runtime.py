@@ -146,6 +146,32 @@ class Session:
             self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + 1)
             return self._reference(inputs)
 
+    def run_batch(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """Compute many frames. On the CPU that is faster than one at a time.
+
+        Args:
+            inputs: As for `run`, but each array has a leading axis of frames.
+
+        Returns:
+            The codes of every output, by its name, with the same axis.
+
+        Raises:
+            InputError: As for `run`; or there are no frames, or more of one input than of another.
+            RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
+
+        """
+        counts = {len(each) if np.ndim(each) else 0 for each in inputs.values()}
+        if len(counts) != 1 or not (count := counts.pop()):
+            raise InputError(f"{self.graph.name}: expected equally many frames of each input, and at least one")
+        frames = [{name: each[index] for name, each in inputs.items()} for index in range(count)]
+        if self.mode != "cpu" or self._is_closed:
+            results = list(map(self.run, frames))
+            return {name: np.stack([each[name] for each in results]) for name in self.graph.outputs}
+        self._check(frames[0])
+        with self._turn:
+            self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + count)
+            return self._reference.batch({name: np.asarray(each) for name, each in inputs.items()})
+
     def close(self) -> None:
         """End the runner. Closing a session again does nothing.
 

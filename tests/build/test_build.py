@@ -86,15 +86,6 @@ def test_a_failed_compile_keeps_the_log_and_the_earlier_bundle(rebuilt, built):
     assert rebuilt.digest() == built.digest()
 
 
-def test_a_result_that_differs_from_the_oracle_is_not_sealed(rebuilt):
-    rebuilt.bundle().unlink()
-    rebuilt.write("build/sim/erf_mask/vectors/expected.bin", bytes(2886))
-    errors = rebuilt.scons("graph=erf_mask", status=1).stderr
-    assert "disagrees with the oracle" in errors
-    assert "the vector 'zero-point'" in errors
-    assert not rebuilt.bundle().exists()
-
-
 def test_headers_that_differ_from_the_target_stop_the_build(project):
     project.edit(SIM, "[chip]", '[abi.vtables]\n"Graph::Run" = 64\n[chip]')
     assert '"Graph::Run" = 72' in project.scons("graph=erf_mask", status=1).stderr

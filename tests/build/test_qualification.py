@@ -7,7 +7,7 @@ import pytest
 
 from cases import conv
 from npuseal import Project, runtime
-from npuseal.errors import RefusedError
+from npuseal.errors import InputError, RefusedError
 from npuseal.execution.vendor import WrongResultsError
 from npuseal.graph.oracle import Oracle
 from projects import Folder
@@ -81,7 +81,10 @@ def test_the_cpu_gives_the_npus_bytes_where_the_ideal_result_does_not(project):
     results = {}
     for mode in ("strict", "cpu"):
         with runtime.open(project.bundle("deep"), mode, project=Project(project.root)) as session:
-            results[mode] = np.stack([session(frame) for frame in frames]).tobytes()
+            results[mode] = b"".join(each.tobytes() for each in session.run_batch({"t0": frames}).values())
+            assert session.counters.cpu_frames + session.counters.npu_frames == 30
+            with pytest.raises(InputError, match="at least one"):
+                session.run_batch({"t0": frames[:0]})
     assert results["cpu"] == results["strict"] != Oracle(session.graph).stream(frames.tobytes())
 
 

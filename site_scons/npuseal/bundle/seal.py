@@ -6,7 +6,6 @@ from functools import cached_property
 
 from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.chip.profile import Profile
-from npuseal.backend.chip.reference import check_arithmetic
 from npuseal.backend.plan import Plan
 from npuseal.backend.table import TableFacts
 from npuseal.bundle import archive, format1
@@ -61,14 +60,7 @@ class Bundle:
     @cached_property
     def arithmetic(self) -> Arithmetic | None:
         """None for format 1, and for an imported NBG."""
-        if "arithmetic.json" not in self.manifest.files:
-            return None
-        arithmetic = self.record(Arithmetic, "arithmetic.json")
-        try:
-            check_arithmetic(self.graph, arithmetic)
-        except InputError as error:
-            raise RefusedError(f"{self.source}: {error.message}", error.hint or archive.ALTERED) from None
-        return arithmetic
+        return self.record(Arithmetic, "arithmetic.json") if "arithmetic.json" in self.members else None
 
     @cached_property
     def profile(self) -> Profile | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from npuseal import policy
+from npuseal.backend.chip.reference import check_arithmetic
 from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library
@@ -59,6 +60,8 @@ def verify(
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
         if bundle.plan and manifest.format > 1:
             check_plan(bundle.plan, graph, f"{source}: plan.json")
+        if bundle.arithmetic:
+            check_arithmetic(graph, bundle.arithmetic, f"{source}: arithmetic.json")
         for name in _libraries(bundle):
             check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
         reports = {name: _check_binary(bundle, target, name, rules, is_own=is_own) for name, rules in policies.items()}
@@ -135,7 +138,7 @@ def _check_qualification(bundle: Bundle) -> None:
         raise RefusedError(f"{bundle.source}: its test vectors do not fit its graph", ALTERED)
     if bundle.arithmetic and not bundle.arithmetic.unmodelled:
         graph = graph.replace(tolerance=0)
-    if claim.unmodelled != (bundle.arithmetic and bundle.arithmetic.unmodelled):
+    if claim.ran_on and claim.unmodelled != (bundle.arithmetic and bundle.arithmetic.unmodelled):
         raise RefusedError(f"{bundle.source}: the manifest does not describe arithmetic.json", ALTERED)
     if bundle.profile and not bundle.profile.fits(graph):
         raise RefusedError(f"{bundle.source}: profile.json names nodes that its graph does not have", ALTERED)

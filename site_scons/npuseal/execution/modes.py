@@ -34,7 +34,7 @@ class Runnable:
     manifest: Manifest
     graph: Graph
     members: Mapping[str, Bytes]
-    arithmetic: Arithmetic | None
+    arithmetic: Arithmetic | None = None
 
     @property
     def has_oracle(self) -> bool:

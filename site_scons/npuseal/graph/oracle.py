@@ -22,6 +22,10 @@ class Oracle:
                 reals[name] = tensors[name].dequantise(codes[name])
         return {name: codes[name] for name in self.graph.outputs}
 
+    def batch(self, inputs: Arrays) -> dict[str, Array]:
+        """The same for arrays with a leading axis of frames."""
+        return self.graph.unpack(self.graph.outputs, self.stream(self.graph.pack(self.graph.inputs, inputs)))
+
     def stream(self, packed_inputs: Bytes) -> bytes:
         graph = self.graph
         frames = graph.unpack(graph.inputs, packed_inputs)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit
-from npuseal.backend.chip.rules import RULES, Function, Site, keeps_codes
+from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, Function, Site, keeps_codes
 from npuseal.errors import InputError
 from npuseal.graph.comparison import errors_in_codes
 from npuseal.graph.model import Array, Arrays, Graph, Node, Tensor
@@ -146,19 +146,19 @@ def reference_of(graph: Graph, arithmetic: Arithmetic | None) -> Reference | Ora
     return Reference(graph, arithmetic) if arithmetic else Oracle(graph)
 
 
-def check_arithmetic(graph: Graph, arithmetic: Arithmetic) -> None:
+def check_arithmetic(graph: Graph, arithmetic: Arithmetic, source: str = "arithmetic.json") -> None:
     nodes = {node.name: node for node in graph.nodes}
     if sorted(name for unit in arithmetic.units for name in unit.nodes) != sorted(nodes):
-        raise InputError(f"arithmetic.json: expected a rule for each node of {graph.name}, once")
+        raise InputError(f"{source}: expected a rule for each node of {graph.name}, once")
     known = {"", *graph.inputs, *(tensor.name for tensor in graph.constants)}
     for unit in arithmetic.units:
         members = [nodes[name] for name in unit.nodes]
-        if unit.rule not in {*RULES, "moved", "unmodelled"}:
-            raise InputError(f"arithmetic.json: this npuseal does not know the rule {unit.rule!r}", "Upgrade it.")
+        if unit.rule not in {*RULES, MOVED, UNMODELLED}:
+            raise InputError(f"{source}: this npuseal does not know the rule {unit.rule!r}", "Upgrade it.")
         inner = {name for node in members for name in node.outputs}
         is_ready = members and all(name in known or name in inner for node in members for name in node.inputs)
         if not is_ready or (unit.rule in RULES and not (arithmetic.chip and members[0].op in RULES[unit.rule].ops)):
-            raise InputError(f"arithmetic.json: the rule {unit.rule} does not fit the nodes {list(unit.nodes)}")
+            raise InputError(f"{source}: the rule {unit.rule} does not fit the nodes {list(unit.nodes)}")
         known.update(members[-1].outputs)
     if not known.issuperset(graph.outputs):
-        raise InputError(f"arithmetic.json: it gives no rule for an output of {graph.name}")
+        raise InputError(f"{source}: it gives no rule for an output of {graph.name}")

@@ -49,7 +49,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Rule:
-    prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic.md
+    prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic-rules.md
     ops: Collection[str]
     engine: str
     kernels: Collection[str]  # the vendor's, as a profile names them
@@ -194,7 +194,7 @@ def tp_activation(site: Site) -> Function:
 
 @rule("tp-lookup", TABLES, "LUT", bound=_table_bound)
 def tp_lookup(site: Site) -> Function:
-    """The same, filled from samples that TIM-VX takes."""
+    """The same table and bound, filled from samples that TIM-VX takes."""
     table = tp.lookup(site.operation, site.x, site.y)
     return lambda codes: _looked_up(table, codes)
 
@@ -244,7 +244,7 @@ def shader_average(site: Site) -> Function:
 
 @rule("shader-mean", AVERAGES, "ReduceMeanLayer")
 def shader_mean(site: Site) -> Function:
-    """The same, in another order."""
+    """In float32, by the shader for a mean."""
     return _averaging(site, lambda summed, count: shader.mean(summed, count, site.x, site.y))
 
 
@@ -256,7 +256,7 @@ def shader_convolved_average(site: Site) -> Function:
 
 @rule("shader-depthwise-average", AVERAGES, "DepthwiseConvLayer")
 def shader_depthwise_average(site: Site) -> Function:
-    """The same, with its factor rounded at each step."""
+    """The same convolution, with its factor rounded at each step."""
     return _averaging(site, partial(shader.average_by_convolution, x=site.x, y=site.y, is_depthwise=True))
 
 
