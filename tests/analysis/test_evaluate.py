@@ -162,7 +162,8 @@ def test_a_calibrated_bundle_is_compared_with_its_float_original(project, kind):
     project.scons("model=m", "calibrate=d.npz")
     shutil.copy(project.bundle("m"), project / "b.tar")
     found = evaluate(project, image=samples)
-    assert (len(found["layers"]), found["uncompared"]) == (5 if kind == "onnx" else 3, 0)
+    # The chip fuses the first Conv with its MaxPool, and never stores what lies between them.
+    assert (len(found["layers"]), found["uncompared"]) == ((5, 1) if kind == "onnx" else (3, 0))
     assert all(25 < each["snr_db"] < 60 and 30 < each["own_snr_db"] < 60 for each in found["layers"])
 
 
