@@ -86,7 +86,7 @@ def test_every_mode_gives_the_oracles_bytes_and_can_be_opened_again(application,
 
 @pytest.mark.parametrize(("mode", "frames", "counters"), [(HYBRID, 5, "2 3 0 1"), (STRICT, 2, "2 0 3 1")])
 def test_one_failure_latches(application, variant, mode, frames, counters):
-    call = "return held<Graph>(graph_slot)->Run();"
+    call = "return graph(instance).Run();"
     said = application(mode, library=variant("vx", call, f"static int runs; if (++runs == 3) return false; {call}"))
     assert (said["frame"][:frames], said["counters"][0]) == (RIGHT[:frames], counters)
     assert said["failure"][0] == "the NPU failed to run the graph"

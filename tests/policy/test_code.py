@@ -61,8 +61,8 @@ def test_the_twins_pass_even_when_stripped(variant, program):
     ("rule", "change", "message"),
     [
         ("no-system-calls", {"append": AT_START % 'asm("svc #0");'}, "in _ZL5extrav: svc #0"),
-        ("call-sites", {"append": '#include "vx.h"' + AT_START % "npuseal::vx::run();"}, "0 call sites of Graph::Run"),
-        ("call-sites", {"append": '#include "vx.h"' + AT_START % "npuseal::vx::prepare();"}, "of Graph::Compile,"),
+        ("call-sites", {"append": '#include "vx.h"' + AT_START % "npuseal::vx::run(0);"}, "0 call sites of Graph::Run"),
+        ("call-sites", {"append": '#include "vx.h"' + AT_START % "npuseal::vx::prepare(0);"}, "of Graph::Compile,"),
         ("call-sites", {"edit": ("compile", "!vx::measure_nbg(&room) || ", "(room = getppid()) && ")}, "found 1"),
         ("watchdog", {"edit": ("process", "table().watchdog_seconds", "0")}, "no reachable code sets an alarm"),
         ("watchdog", {"edit": ("process", "table().watchdog_seconds", "getppid()")}, "undecided"),
@@ -84,7 +84,7 @@ def test_the_twins_pass_even_when_stripped(variant, program):
         ("operations", {"edit": ("graph", ", 0, 1,\n    },", ", 1, 0,\n    },")}, "tensors or arguments"),
         (
             "operations",
-            {"append": WITH_TIM_VX + AT_START % 'Slot s; vx::construct<tim::vx::ops::NBG>(s, +"", 1ul, 1ul);'},
+            {"append": WITH_TIM_VX + AT_START % 'Slot s; vx::construct<tim::vx::ops::NBG>(0, s, +"", 1ul, 1ul);'},
             "expected 0 NBG operations",
         ),
         ("tensors", {"edit": ("graph", "{1, 0, 1, 481,", "{1, 1, 1, 481,")}, "'y': type: expected 0, found 1"),
@@ -104,10 +104,13 @@ def test_a_variant_fails_one_rule_alone(variant, rule, change, message):
     [
         ({"append": "void (*volatile hook)();" + AT_START % "hook();"}, "nothing shows where this branch goes"),
         # A Graph that does not come straight from its slot, and a method that the target does not list.
-        ({"append": WITH_TIM_VX + AT_START % "vx::graph().Run();"}, "nothing shows where"),
-        ({"edit": ("vx", "->CompileToBinary(nullptr, size)", "->OpVector().size() + *size")}, "nothing shows where"),
-        ({"edit": ("vx", "  new_graph();", "  new_graph(); tensor_slots[0] = graph_slot;")}, "changes a TIM-VX"),
-        ({"edit": ("vx", "new (&graph_slot)", "new (&tensor_slots[0])")}, "nothing shows where"),
+        ({"append": WITH_TIM_VX + AT_START % "vx::graph(0).Run();"}, "nothing shows where"),
+        ({"edit": ("vx", ".CompileToBinary(nullptr, size)", ".OpVector().size() + *size")}, "nothing shows where"),
+        (
+            {"edit": ("vx", "  new_graph(instance);", "  new_graph(instance); *tensor_slots = *graph_slots;")},
+            "changes a TIM-VX",
+        ),
+        ({"edit": ("vx", "new (&graph_slots[instance])", "new (&tensor_slots[0])")}, "nothing shows where"),
         ({"append": AT_START % 'asm volatile("ldr x30, [x0]; ret");'}, "ret"),
         ({"append": AT_START % 'asm volatile("b . + 0x40000");'}, "control leaves the code"),
         ({"flags": ["-Wl,-z,noseparate-code"]}, "-z separate-code"),

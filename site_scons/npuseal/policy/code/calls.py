@@ -1,7 +1,7 @@
 """Name every call that leaves the binary.
 
 TIM-VX's methods are virtual, and Graph's offsets coincide with Tensor's. So a virtual call has a name only if
-its receiver is loaded from a static slot, and every write to that slot is a call that returns one class.
+its receiver is loaded from a static slot, or an array of them, and every write there is a call that returns one class.
 """
 
 from collections.abc import Iterator, Mapping
@@ -150,17 +150,17 @@ class Code:
         match receiver:
             case Sum(This(), 16) if offset == 0:
                 return "destructor"  # of the object inside std::make_shared's block
-            case Load(Address(choices, indexed)):
+            case Load(Address(choices)):
                 if offset in {16, 24} and all(slot - 8 in self._slots for slot in choices):
                     return "destructor"  # a std::shared_ptr's second word leads to its control block
                 classes = {self._slots.get(slot, "") for slot in choices}
-                if len(classes) == 1 and (classes == {"Tensor"} or not indexed):
+                if len(classes) == 1:
                     return self._methods.get((classes.pop(), offset))
         return None
 
     def _claim_slot(self, call: Call, made: str) -> None:
         result = call.registers.get(RESULT_REGISTER)
-        if not isinstance(result, Address) or (result.indexed and made != "Tensor"):
+        if not isinstance(result, Address):
             self.doubts.append(self.finding(f"this {made} is not kept in a static slot", call.instruction))
             return
         for slot in result.choices:

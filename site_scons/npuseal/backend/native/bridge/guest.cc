@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
+#include <mutex>
 #include <string>
 
 #include "tim/vx/context.h"
@@ -24,6 +26,8 @@ using namespace tim::vx;
 
 Wire wire;
 pid_t server;
+std::mutex wire_mutex;
+std::atomic<uint32_t> graphs_made;
 
 [[noreturn]] void stop(const char* reason, int status) {
   fprintf(stderr, "virtual device: %s\n", reason);
@@ -46,16 +50,33 @@ void start_server() {
   wire = {fdopen(replies[0], "r"), fdopen(requests[1], "w")};
 }
 
+// Starts a request about a graph. Other threads wait until the result is dropped.
+[[nodiscard]] std::unique_lock<std::mutex> take_turn(uint32_t graph) {
+  std::unique_lock turn(wire_mutex);
+  if (server == 0) start_server();
+  wire.send(graph);
+  return turn;
+}
+
+template <typename... T>
+bool ask(uint32_t graph, Call call, const T&... arguments) {
+  const auto turn = take_turn(graph);
+  wire.send(call, arguments...);
+  return wire.receive<bool>();
+}
+
 struct RemoteTensor final : Tensor {
-  uint32_t id;
+  uint32_t graph, id;
   size_t bytes;
 
   bool CopyDataToTensor(const void* data, uint32_t size) override {
+    const auto turn = take_turn(graph);
     wire.send(Call::kCopyToTensor, id, size);
     wire.send_bytes(data, bytes);
     return wire.receive<bool>();
   }
   bool CopyDataFromTensor(void* data) override {
+    const auto turn = take_turn(graph);
     wire.send(Call::kCopyFromTensor, id);
     wire.receive_bytes(data, bytes);
     return wire.receive<bool>();
@@ -86,24 +107,31 @@ struct RemoteGraph final : Graph {
   using TensorPtr = std::shared_ptr<Tensor>;
   using OperationPtr = std::shared_ptr<Operation>;
 
+  const uint32_t id = graphs_made++;
+
+  ~RemoteGraph() override { ask(id, Call::kReleaseGraph); }
+
   TensorPtr CreateTensor(const TensorSpec& spec, const void* data) override {
     const Quantization& quantization = spec.quantization_;
+    const auto turn = take_turn(id);
     wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, quantization.Type(), quantization.Fl(),
               quantization.ChannelDim(), quantization.Scales(), quantization.ZeroPoints(), data != nullptr);
     auto tensor = std::make_shared<RemoteTensor>();
+    tensor->graph = id;
     tensor->id = wire.receive<uint32_t>();
     tensor->bytes = wire.receive<size_t>();
     if (data) wire.send_bytes(data, tensor->bytes);
     return wire.receive<bool>() ? tensor : nullptr;
   }
   bool CompileToBinary(void* buffer, size_t* size) override {
+    const auto turn = take_turn(id);
     wire.send(Call::kCompileToBinary, buffer != nullptr, *size);
     if (buffer) wire.receive_bytes(buffer, *size);
     *size = wire.receive<size_t>();
     return wire.receive<bool>();
   }
-  bool Compile() override { return wire.send(Call::kCompile), wire.receive<bool>(); }
-  bool Run() override { return wire.send(Call::kRun), wire.receive<bool>(); }
+  bool Compile() override { return ask(id, Call::kCompile); }
+  bool Run() override { return ask(id, Call::kRun); }
 
   NOT_BRIDGED(void SetCompileOption(const CompileOption&))
   NOT_BRIDGED(TensorPtr CreateTensor(const TensorSpec&, const DmaBufferDesc&))
@@ -124,8 +152,8 @@ struct RemoteGraph final : Graph {
 
 struct RemoteContext final : Context {
   std::shared_ptr<Graph> CreateGraph() override {
-    wire.send(Call::kCreateGraph);
-    return wire.receive<bool>() ? std::make_shared<RemoteGraph>() : nullptr;
+    auto graph = std::make_shared<RemoteGraph>();
+    return ask(graph->id, Call::kCreateGraph) ? graph : nullptr;
   }
 
   NOT_BRIDGED(std::shared_ptr<Graph> CreateGraph(const CompileOption&))
@@ -153,12 +181,21 @@ struct Arguments {
   }
 };
 
+uint32_t id_of(Graph* graph) { return static_cast<RemoteGraph*>(graph)->id; }
+
 template <typename... T>
-uint32_t create_kernel(uint32_t kernel, const T&... values) {
+uint32_t create_kernel(Graph* graph, uint32_t kernel, const T&... values) {
   Arguments arguments;
   (arguments.add(values), ...);
+  const auto turn = take_turn(id_of(graph));
   wire.send(Call::kCreateKernel, kernel, arguments.words);
   return wire.receive<uint32_t>();
+}
+
+void bind(Call call, uint32_t operation, Tensor& tensor) {
+  const auto& remote = static_cast<RemoteTensor&>(tensor);
+  const auto turn = take_turn(remote.graph);
+  wire.send(call, operation, remote.id);
 }
 
 }  // namespace
@@ -177,7 +214,6 @@ void lost_peer() {
 namespace tim::vx {
 
 __attribute__((visibility("default"))) std::shared_ptr<Context> Context::Create() {
-  if (bridge::server == 0) bridge::start_server();
   return std::make_shared<bridge::RemoteContext>();
 }
 
@@ -195,12 +231,12 @@ class Operation {
 };
 
 Operation& Operation::BindInput(const std::shared_ptr<Tensor>& tensor) {
-  bridge::wire.send(bridge::Call::kBindInput, id_, static_cast<bridge::RemoteTensor&>(*tensor).id);
+  bridge::bind(bridge::Call::kBindInput, id_, *tensor);
   return *this;
 }
 
 Operation& Operation::BindOutput(const std::shared_ptr<Tensor>& tensor) {
-  bridge::wire.send(bridge::Call::kBindOutput, id_, static_cast<bridge::RemoteTensor&>(*tensor).id);
+  bridge::bind(bridge::Call::kBindOutput, id_, *tensor);
   return *this;
 }
 
@@ -211,9 +247,10 @@ struct NBG : Operation {
 };
 
 // The vendor's constructor takes no length. npuseal's programs pass the start of a malloc block.
-NBG::NBG(Graph*, const char* nbg, size_t inputs, size_t outputs)
+NBG::NBG(Graph* graph, const char* nbg, size_t inputs, size_t outputs)
     : Operation([&] {
         const size_t size = malloc_usable_size(const_cast<char*>(nbg));
+        const auto turn = bridge::take_turn(bridge::id_of(graph));
         bridge::wire.send(bridge::Call::kCreateNbg, inputs, outputs, size);
         bridge::wire.send_bytes(nbg, size);
         return bridge::wire.receive<uint32_t>();

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <map>
 
 #include "guarded.h"
 #include "server_kernels.h"
@@ -17,10 +18,14 @@ void lost_peer() { _exit(0); }  // the program is done
 
 namespace {
 
+// Serves one graph.
 class Server {
  public:
-  void serve_one() {
-    switch (wire_.receive<Call>()) {
+  explicit Server(Wire wire) : wire_(wire) {}
+
+  void serve(Call call) {
+    switch (call) {
+      case Call::kReleaseGraph: break;
       case Call::kCreateGraph: return create_graph();
       case Call::kCreateTensor: return create_tensor();
       case Call::kCreateKernel: return create_kernel();
@@ -38,9 +43,7 @@ class Server {
 
  private:
   void create_graph() {
-    operations_.clear();
-    tensors_.clear();
-    if (!context_) context_ = Context::Create();
+    context_ = Context::Create();
     graph_ = context_ ? context_->CreateGraph() : nullptr;
     wire_.send(graph_ != nullptr);
   }
@@ -122,7 +125,7 @@ class Server {
     return done;
   }
 
-  Wire wire_{fdopen(kRequests, "r"), fdopen(kReplies, "w")};
+  Wire wire_;
   std::vector<std::vector<char>> kept_;
   std::shared_ptr<Context> context_;
   std::shared_ptr<Graph> graph_;
@@ -136,5 +139,15 @@ class Server {
 int main() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   setvbuf(stdout, nullptr, _IONBF, 0);  // the vendor's last words must survive its crash
-  for (bridge::Server server;;) server.serve_one();
+  using namespace bridge;
+  Wire wire{fdopen(kRequests, "r"), fdopen(kReplies, "w")};
+  for (std::map<uint32_t, Server> servers;;) {
+    const auto graph = wire.receive<uint32_t>();
+    const auto call = wire.receive<Call>();
+    if (call == Call::kReleaseGraph) {
+      wire.send(servers.erase(graph) == 1);
+    } else {
+      servers.try_emplace(graph, wire).first->second.serve(call);
+    }
+  }
 }

@@ -10,8 +10,10 @@ namespace bridge {
 
 constexpr int kRequests = 30, kReplies = 31;  // the server's descriptors
 
+// A request is the number of a graph, one of these, and its arguments.
 enum class Call : uint32_t {
   kCreateGraph,
+  kReleaseGraph,
   kCreateTensor,
   kCreateKernel,
   kCreateNbg,

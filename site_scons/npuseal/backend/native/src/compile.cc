@@ -32,7 +32,7 @@ void enter(const char* out, const char* scratch) {
   die_with_parent();
   arm_watchdog();
   enter(out, scratch);
-  if (!vx::create_graph()) fail("TIM-VX did not create the graph and its tensors");
+  if (!vx::create_graph(0)) fail("TIM-VX did not create the graph and its tensors");
   add_operations();
 
   size_t room = 0;

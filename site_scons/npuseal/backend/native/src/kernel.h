@@ -14,7 +14,7 @@
 #pragma GCC visibility push(hidden)
 namespace npuseal::vx {
 
-tim::vx::Graph& graph();
+tim::vx::Graph& graph(uint32_t instance);
 void bind(tim::vx::Operation& operation, uint32_t step);
 
 // Policy compares each row's kernel with the plan's. This makes sure that no other kernel is made from the row.
@@ -27,8 +27,8 @@ inline Words arguments_of(uint32_t step, uint32_t kernel) {
 // The graph keeps the operation. Dropping our reference would take virtual calls that policy cannot
 // attribute, so it stays in `slot`.
 template <typename Kernel, typename... Arguments>
-tim::vx::Operation& construct(Slot& slot, const Arguments&... arguments) {
-  return **new (&slot) std::shared_ptr<Kernel>(graph().CreateOperation<Kernel>(arguments...));
+tim::vx::Operation& construct(uint32_t instance, Slot& slot, const Arguments&... arguments) {
+  return **new (&slot) std::shared_ptr<Kernel>(graph(instance).CreateOperation<Kernel>(arguments...));
 }
 
 }  // namespace npuseal::vx

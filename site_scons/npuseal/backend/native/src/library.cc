@@ -64,6 +64,6 @@ extern "C" npuseal_error npuseal_run(const void* input, size_t input_size, void*
 extern "C" void npuseal_get_counters(npuseal_counters* result) { *result = counters; }
 
 extern "C" void npuseal_close() {
-  if (has_npu) vx::release();  // a driver that has failed is not called again, even to clean up
+  if (has_npu) vx::release(0);  // a driver that has failed is not called again, even to clean up
   is_open = has_npu = false;
 }

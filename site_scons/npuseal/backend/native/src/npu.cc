@@ -66,25 +66,25 @@ Error load(const char* folder) {
 }
 
 Error start() {
-  if (!vx::create_graph()) return "TIM-VX did not create the graph and its tensors";
-  vx::add_nbg(nbg);
-  return vx::prepare() ? nullptr : "the driver refused the NBG; is it for this chip and this driver?";
+  if (!vx::create_graph(0)) return "TIM-VX did not create the graph and its tensors";
+  vx::add_nbg(0, nbg);
+  return vx::prepare(0) ? nullptr : "the driver refused the NBG; is it for this chip and this driver?";
 }
 
 Error put(const char* input) {
   for (uint32_t i = 0; i < table().input_count; input += tensor_rows()[i++].bytes) {
-    if (!vx::set_input(i, input)) return "the driver refused an input";
+    if (!vx::set_input(0, i, input)) return "the driver refused an input";
   }
   return nullptr;
 }
 
-Error run() { return vx::run() ? nullptr : "the NPU failed to run the graph"; }
+Error run() { return vx::run(0) ? nullptr : "the NPU failed to run the graph"; }
 
 Error get(char* output) {
   for (uint32_t i = table().input_count; i < table().tensor_count; output += tensor_rows()[i++].bytes) {
     Guarded buffer(tensor_rows()[i].bytes);
     if (!buffer) return "there is no memory for an output";
-    if (!vx::get_output(i, buffer.data())) return "the driver gave no output";
+    if (!vx::get_output(0, i, buffer.data())) return "the driver gave no output";
     if (!buffer.intact()) return "a canary changed: the driver wrote outside an output buffer";
     memcpy(output, buffer.data(), tensor_rows()[i].bytes);
   }

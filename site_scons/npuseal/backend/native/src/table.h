@@ -11,6 +11,7 @@ namespace npuseal {
 enum Role : uint32_t { kInput, kOutput, kConstant, kTransient };
 enum Quantisation : uint32_t { kUnquantised, kAffine, kFixedPoint };
 constexpr uint32_t kNone = 0xffffffff;
+constexpr uint32_t kInstances = 16;  // how many times the graph can be on the NPU at once
 
 struct TensorRow {
   uint32_t role, type, rank, shape[6], bytes;
@@ -52,7 +53,7 @@ extern const Header table_start[] asm("npuseal_table");
 extern const Weights weights_start[] asm("npuseal_weights");
 extern const Pin pin;
 extern const char description[];
-extern Slot tensor_slots[];
+extern Slot tensor_slots[];  // each instance's in turn
 void add_operations();
 
 template <typename Next, typename Last>

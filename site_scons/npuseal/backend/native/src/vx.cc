@@ -19,7 +19,7 @@ namespace {
 
 using namespace tim::vx;
 
-Slot context_slot, graph_slot;
+Slot context_slots[kInstances], graph_slots[kInstances];
 
 template <typename T>
 std::shared_ptr<T>& held(Slot& slot) {
@@ -27,7 +27,11 @@ std::shared_ptr<T>& held(Slot& slot) {
   return *std::launder(reinterpret_cast<std::shared_ptr<T>*>(&slot));
 }
 
-std::shared_ptr<Tensor>& tensor(uint32_t index) { return held<Tensor>(tensor_slots[index]); }
+Slot& tensor_slot(uint32_t instance, uint32_t index) { return tensor_slots[instance * table().tensor_count + index]; }
+
+std::shared_ptr<Tensor>& tensor(uint32_t instance, uint32_t index) {
+  return held<Tensor>(tensor_slot(instance, index));
+}
 
 Quantization quantization_of(const TensorRow& row) {
   if (row.quantisation == kUnquantised) return {};
@@ -58,30 +62,32 @@ __attribute__((always_inline)) inline void release_slot(Slot& slot) {
   block->_M_destroy();
 }
 
-PROVABLE void new_context() { new (&context_slot) std::shared_ptr<Context>(Context::Create()); }
-
-PROVABLE void new_graph() {
-  new (&graph_slot) std::shared_ptr<Graph>(held<Context>(context_slot)->CreateGraph());
+PROVABLE void new_context(uint32_t instance) {
+  new (&context_slots[instance]) std::shared_ptr<Context>(Context::Create());
 }
 
-PROVABLE void new_tensor(uint32_t index, const TensorSpec& spec, const void* data) {
-  new (&tensor_slots[index]) std::shared_ptr<Tensor>(held<Graph>(graph_slot)->CreateTensor(spec, data));
+PROVABLE void new_graph(uint32_t instance) {
+  new (&graph_slots[instance]) std::shared_ptr<Graph>(held<Context>(context_slots[instance])->CreateGraph());
+}
+
+PROVABLE void new_tensor(uint32_t instance, uint32_t index, const TensorSpec& spec, const void* data) {
+  new (&tensor_slot(instance, index)) std::shared_ptr<Tensor>(graph(instance).CreateTensor(spec, data));
 }
 
 }  // namespace
 
-Graph& graph() { return *held<Graph>(graph_slot); }
+Graph& graph(uint32_t instance) { return *held<Graph>(graph_slots[instance]); }
 
-PROVABLE bool create_graph() {
-  new_context();
-  if (!held<Context>(context_slot)) return false;
-  new_graph();
-  if (!held<Graph>(graph_slot)) return false;
+PROVABLE bool create_graph(uint32_t instance) {
+  new_context(instance);
+  if (!held<Context>(context_slots[instance])) return false;
+  new_graph(instance);
+  if (!held<Graph>(graph_slots[instance])) return false;
   for (uint32_t index = 0; index < table().tensor_count; ++index) {
     const TensorRow& row = tensor_rows()[index];
     const char* data = row.role == kConstant ? weights() + row.weights_offset : nullptr;
-    new_tensor(index, spec_of(row), data);
-    if (!tensor(index)) return false;
+    new_tensor(instance, index, spec_of(row), data);
+    if (!tensor(instance, index)) return false;
   }
   return true;
 }
@@ -89,37 +95,38 @@ PROVABLE bool create_graph() {
 PROVABLE void bind(Operation& operation, uint32_t step) {
   const StepRow& row = step_rows()[step];
   const uint32_t* index = table_words() + row.first_word;
-  for (uint32_t i = 0; i < row.input_count; ++i) operation.BindInput(tensor(*index++));
-  for (uint32_t i = 0; i < row.output_count; ++i) operation.BindOutput(tensor(*index++));
+  for (uint32_t i = 0; i < row.input_count; ++i) operation.BindInput(tensor(0, *index++));
+  for (uint32_t i = 0; i < row.output_count; ++i) operation.BindOutput(tensor(0, *index++));
 }
 
-PROVABLE void add_nbg(const char* nbg) {
+PROVABLE void add_nbg(uint32_t instance, const char* nbg) {
   Slot slot;
-  Operation& operation = construct<ops::NBG>(slot, nbg, size_t{table().input_count}, size_t{table().output_count});
-  for (uint32_t i = 0; i < table().input_count; ++i) operation.BindInput(tensor(i));
-  for (uint32_t i = 0; i < table().output_count; ++i) operation.BindOutput(tensor(table().input_count + i));
+  const size_t inputs = table().input_count, outputs = table().output_count;
+  Operation& operation = construct<ops::NBG>(instance, slot, nbg, inputs, outputs);
+  for (uint32_t i = 0; i < inputs; ++i) operation.BindInput(tensor(instance, i));
+  for (uint32_t i = 0; i < outputs; ++i) operation.BindOutput(tensor(instance, inputs + i));
 }
 
-PROVABLE bool measure_nbg(size_t* size) { return held<Graph>(graph_slot)->CompileToBinary(nullptr, size); }
+PROVABLE bool measure_nbg(size_t* size) { return graph(0).CompileToBinary(nullptr, size); }
 
-PROVABLE bool write_nbg(void* buffer, size_t* size) {
-  return held<Graph>(graph_slot)->CompileToBinary(buffer, size);
+PROVABLE bool write_nbg(void* buffer, size_t* size) { return graph(0).CompileToBinary(buffer, size); }
+
+PROVABLE bool prepare(uint32_t instance) { return graph(instance).Compile(); }
+
+PROVABLE bool set_input(uint32_t instance, uint32_t index, const void* data) {
+  return tensor(instance, index)->CopyDataToTensor(data, tensor_rows()[index].bytes);
 }
 
-PROVABLE bool prepare() { return held<Graph>(graph_slot)->Compile(); }
+PROVABLE bool run(uint32_t instance) { return graph(instance).Run(); }
 
-PROVABLE bool set_input(uint32_t index, const void* data) {
-  return tensor(index)->CopyDataToTensor(data, tensor_rows()[index].bytes);
+PROVABLE bool get_output(uint32_t instance, uint32_t index, void* data) {
+  return tensor(instance, index)->CopyDataFromTensor(data);
 }
-
-PROVABLE bool run() { return held<Graph>(graph_slot)->Run(); }
-
-PROVABLE bool get_output(uint32_t index, void* data) { return tensor(index)->CopyDataFromTensor(data); }
 
 // The small objects that stand for the tensors and the NBG stay behind; see construct().
-PROVABLE void release() {
-  release_slot(graph_slot);
-  release_slot(context_slot);
+PROVABLE void release(uint32_t instance) {
+  release_slot(graph_slots[instance]);
+  release_slot(context_slots[instance]);
 }
 
 }  // namespace npuseal::vx

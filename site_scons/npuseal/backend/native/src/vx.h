@@ -1,4 +1,5 @@
-// All that a program may ask of TIM-VX. There is one graph at a time.
+// All that a program may ask of the vendor's libraries. An instance is one graph with its own tensors; its number
+// is below kInstances, and picks its static slots. Calls must not overlap.
 #pragma once
 
 #include "table.h"
@@ -6,17 +7,17 @@
 #pragma GCC visibility push(hidden)
 namespace npuseal::vx {
 
-bool create_graph();  // with every tensor of the table
-void add_nbg(const char* nbg);
+bool create_graph(uint32_t instance);              // with every tensor of the table
+void add_nbg(uint32_t instance, const char* nbg);  // the bytes must stay until release
+bool prepare(uint32_t instance);  // only once: after a failure, TIM-VX answers a second call with success
+bool set_input(uint32_t instance, uint32_t tensor, const void* data);
+bool run(uint32_t instance);
+bool get_output(uint32_t instance, uint32_t tensor, void* data);
+void release(uint32_t instance);  // all that a successful create_graph and the later calls made
 
+// Compiling, which uses instance 0.
 bool measure_nbg(size_t* size);
 bool write_nbg(void* buffer, size_t* size);
-
-bool prepare();  // only once: after a failure, TIM-VX answers a second call with success
-bool set_input(uint32_t tensor, const void* data);
-bool run();
-bool get_output(uint32_t tensor, void* data);
-void release();  // the graph, with all that the driver holds for it, and the context
 
 }  // namespace npuseal::vx
 #pragma GCC visibility pop
