@@ -156,8 +156,37 @@ class Project:
         """
         return _choose("target", name, self.targets())
 
+    def target_files(self, name: str) -> list[Path]:
+        """Find the files of a target.
+
+        Args:
+            name: The target's name.
+
+        Returns:
+            Its own file, then the one that it extends, and so on.
+
+        Raises:
+            InputError: One of them is missing or is not TOML, or the target ends up extending itself.
+
+        """
+        chain = [path := self.target_file(name)]
+        while (base := load_toml(files.read(path), self.show(path)).get("extends")) is not None:
+            where, known = f"{self.show(path)}: extends", self.targets()
+            if not isinstance(base, str):
+                raise InputError(f"{where}: expected the name of one target, found {base!r:.100}")
+            if base not in known:
+                mistake = unknown("target", base, known)
+                raise InputError(f"{where}: {mistake.message}", mistake.hint)
+            shipped = DEFAULTS / "toolchains" / "targets" / path.name  # a project's own `wave` may extend this one
+            path = shipped if base == path.stem and shipped.is_file() else known[base]
+            if path in chain:
+                cycle = " -> ".join(each.stem for each in (*chain, path))
+                raise InputError(f"{where}: this target ends up extending itself: {cycle}", "Extend a shipped one.")
+            chain.append(path)
+        return chain
+
     def target(self, name: str) -> "Target":
-        """Read a target.
+        """Read a target, with those that it extends.
 
         Args:
             name: The target's name, such as `sim`.
@@ -166,13 +195,16 @@ class Project:
             The board's chip, ABI and device profile.
 
         Raises:
-            InputError: There is no such target, or its file is not valid.
+            InputError: There is no such target, or one of its files is not valid.
 
         """
         from npuseal.targets.target import parse_target
 
-        path = self.target_file(name)
-        return parse_target(name, files.read(path), self.show(path))
+        own, *bases = self.target_files(name)
+        base = None
+        for path in reversed(bases):
+            base = parse_target(path.stem, files.read(path), self.show(path), base)
+        return parse_target(name, files.read(own), self.show(own), base)
 
     def policy(self, name: str) -> "Policy":
         """Read a policy, with those that it extends.

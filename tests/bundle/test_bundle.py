@@ -134,6 +134,15 @@ def test_an_nbg_is_held_to_its_target_and_graph(change, message):
         check_nbg(nbg_with(**change), "n", *contract)
 
 
+def test_only_a_board_that_may_choose_its_nbg_version_does():
+    graph, board, data = graph_from(), DEFAULTS.target("stm32mp25"), nbg_with(version=0x20000)
+    assert check_nbg(data, "n", graph, board, "device").version == 0x20000
+    with pytest.raises(RefusedError, match="expected NBG version"):
+        check_nbg(data, "n", graph, board, "imported")
+    with pytest.raises(RefusedError, match="expected NBG version 0x00020000"):
+        check_nbg(nbg_with(product=0x1000000E), "n", graph, DEFAULTS.target("wave"), "device")
+
+
 def test_only_the_build_takes_a_sealed_report_on_trust_and_only_under_the_same_policy(built):
     bundle, sim = open_bundle(built.bundle().read_bytes(), "b.tar"), DEFAULTS.target("sim")
     strict = parse_policy([("own.toml", b'[rules.forbidden-strings]\nforbidden = ["libtim-vx"]')])

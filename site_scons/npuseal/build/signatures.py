@@ -26,7 +26,7 @@ def source(build: Build) -> object:
 
 
 def target(build: Build) -> object:
-    return _digest(build.project.target_file(build.target_name))
+    return _target(build.project, build.target_name)
 
 
 def policies(build: Build) -> object:
@@ -99,6 +99,11 @@ def _content(path: Path | None) -> str | None:
 @functools.cache
 def _sdk(folder: Path) -> str:
     return fingerprint(path for name in ("include", "lib", "lib64") for path in files_under(folder / name))
+
+
+@functools.cache
+def _target(project: Project, name: str) -> str:
+    return fingerprint(project.target_files(name))
 
 
 @functools.cache

@@ -294,7 +294,7 @@ def _write_nbg(build: Build, data: bytes, source: str, origin: "Origin") -> "Nbg
     from npuseal.nbg.contract import check_nbg
     from npuseal.schema import canonical, sha256
 
-    facts = NbgFacts.of(nbg := check_nbg(data, source, build.graph, build.target), sha256(data))
+    facts = NbgFacts.of(nbg := check_nbg(data, source, build.graph, build.target, origin), sha256(data))
     build.write({"graph.nb": data, "nbg.json": canonical(NbgRecord(origin=origin, nbg=facts))})
     return nbg
 
@@ -306,16 +306,16 @@ def _claims(build: Build) -> "Claims":
     from npuseal.build.warnings import warnings
     from npuseal.bundle.manifest import Claims, Qualification
 
-    made = build.record(NbgRecord, "nbg.json")
+    made, qualification = build.record(NbgRecord, "nbg.json"), build.record(Qualification, "qualification.json")
     return Claims(
         graph=build.graph_name,
         target=build.target_name,
         origin=made.origin,
         linked_against="sdk" if build.libraries else "interface",
-        qualification=build.record(Qualification, "qualification.json"),
+        qualification=qualification,
         nbg=made.nbg,
         tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
-        warnings=tuple(warnings(build, made.origin)),
+        warnings=tuple(warnings(build, made, qualification)),
     )
 
 

@@ -5,18 +5,29 @@ from collections.abc import Iterator
 from npuseal.backend.chip.coverage import is_constant
 from npuseal.backend.chip.profile import Profile
 from npuseal.build.build import Build
-from npuseal.targets.target import Origin
+from npuseal.build.outputs import NbgRecord
+from npuseal.bundle.manifest import Qualification
+from npuseal.targets.target import Target
 from npuseal.text import count
 
 
-def warnings(build: Build, origin: Origin) -> Iterator[str]:
+def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Iterator[str]:
+    if "device" not in {made.origin, qualification.ran_on}:  # or else a board has shown what its driver takes
+        yield from _too_new(made.nbg.version, build.target)
     graph, expected = build.graph, build.read("vectors/expected.bin")
     if expected and is_constant(graph, graph.unpack(graph.outputs, expected)):
         yield (
             "every vector has the same expected outputs, so a runner that computed nothing would pass. "
             "Add real inputs to the graph's vectors/ folder; `npuseal import` gives a model one."
         )
-    if origin == "simulator" and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
+    if made.origin == "simulator" and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
         is_per_channel = any(graph.by_name[node.inputs[1]].axis is not None for node in slow)
         advice = "per_channel=nn moves those with per-channel weights." if is_per_channel else "Use 8-bit tensors."
         yield f"{count(len(slow), 'convolution')} fell from the NN engine to the far slower shader cores. {advice}"
+
+
+def _too_new(version: int, target: Target) -> Iterator[str]:
+    if (firmware := target.firmware) and version > firmware.newest_nbg_version:
+        ways = {"device": "compile on the board with device=URL", "imported": "import an older NBG with nbg=FILE"}
+        advice = ", or ".join(["Use a newer driver", *(ways[each] for each in ways if each in target.origins)])
+        yield f"this NBG has version {version:#010x}, but the board's usual driver is {firmware.describe()}. {advice}."

@@ -55,7 +55,7 @@ def verify(
     try:
         if manifest.origin == "imported":
             check_import(manifest.files["graph.nb"], f"{source}: graph.nb", graph, target)
-        nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target)
+        nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target, manifest.origin)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
         if bundle.plan and manifest.format > 1:

@@ -57,6 +57,7 @@ def targets(as_json: bool) -> None:
             "board": target.description,
             "chip": f"{target.chip.name}, product {target.chip.customer_id:#x}",
             "NBG versions": ", ".join(f"{version:#010x}" for version in target.nbg_versions),
+            "usual driver": target.firmware.describe() if target.firmware else "",
             "origins": ", ".join(target.origins),
             "notes": " ".join(target.notes.split()),
             "file": file,

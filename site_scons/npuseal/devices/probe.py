@@ -48,6 +48,8 @@ def format_baseline(url: str, target: Target | None, profile: Profile, seen: Sur
         fields = target.model_dump(mode="json", exclude_unset=True, exclude={"name", "device"})
         fields["nbg_versions"] = [_hexadecimal(version) for version in target.nbg_versions]
         fields["chip"] = {key: _hexadecimal(value) for key, value in fields["chip"].items()}
+        if target.firmware:
+            fields["firmware"]["newest_nbg_version"] = _hexadecimal(target.firmware.newest_nbg_version)
     fields["device"] = profile.model_dump(mode="json", exclude_defaults=True)
     source = f"{url}, which is the virtual device and no hardware" if seen.virtual_signs else url
     return f"# The [device] pins were read from {source}. Review them before use.\n{format_toml(fields)}"

@@ -76,7 +76,7 @@ class Prober:
         self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
         task = vendor.compile_task(program, "a1", self.context.limits(graph), self.libraries)
         data = vendor.compile_once(self.compiler, "probe-compile", task)
-        nbg = check_nbg(data, "a probe's NBG", graph, self.target)
+        nbg = check_nbg(data, "a probe's NBG", graph, self.target, self.compiler.device.origin)
         profile, arithmetic = account_of_compile(self.compiler, "probe-compile", graph, plan, nbg, self.target)
         return Compiled(data, profile, Reference(graph, arithmetic))
 

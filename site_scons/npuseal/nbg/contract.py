@@ -8,12 +8,12 @@ from npuseal.backend.plan import vendor_order
 from npuseal.errors import RefusedError
 from npuseal.graph.model import DType, Graph, Tensor
 from npuseal.schema import Bytes
-from npuseal.targets.target import Target
+from npuseal.targets.target import Origin, Target
 
 SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
 
 
-def check_nbg(data: Bytes, source: str, graph: Graph, target: Target) -> container.Nbg:
+def check_nbg(data: Bytes, source: str, graph: Graph, target: Target, origin: Origin | None = None) -> container.Nbg:
     nbg = container.parse(data, source)
     if nbg.product != target.chip.customer_id:
         hint = "It was compiled for another chip."
@@ -21,11 +21,15 @@ def check_nbg(data: Bytes, source: str, graph: Graph, target: Target) -> contain
             hint = f"The simulator silently picks this chip for a name that it does not know: check {target.chip.name}."
         expected = f"expected product {target.chip.customer_id:#010x} for the target {target.name}"
         raise RefusedError(f"{source}: {expected}, found {nbg.product:#010x}", hint)
-    if nbg.version not in target.nbg_versions:
+    if nbg.version not in target.nbg_versions and not (origin == "device" and target.device_sets_nbg_version):
         versions = " or ".join(f"{version:#010x}" for version in target.nbg_versions)
         raise RefusedError(
             f"{source}: expected NBG version {versions} for the target {target.name}, found {nbg.version:#010x}",
-            "Use a compiler that matches the device's driver. The target's nbg_versions lists what that loads.",
+            "If this is the firmware that you mean, add its version to the target's nbg_versions, or set "
+            "device_sets_nbg_version = true."
+            if origin == "device"
+            else "Use a compiler that matches the device's driver. If that loads this version, add it to the target's "
+            "nbg_versions.",
         )
     if mismatches := list(_mismatches(nbg, graph)):
         raise RefusedError(

@@ -59,7 +59,7 @@ class Published:
     def require_static_checks(self, project: Project) -> None:
         logger.info("checking the NBG and the binaries in %s", self.folder)
         target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
-        check_nbg(nbg, "graph.nb", graph, target)
+        check_nbg(nbg, "graph.nb", graph, target, self.manifest.origin)
         for rules, name in self.binaries.items():
             policy.check(project.policy(rules), subject_of(self.bundle, name, target)).require_pass(name)
 

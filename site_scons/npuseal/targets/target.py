@@ -1,6 +1,7 @@
 """A target: which chip, what its system offers a program, and which compilers it trusts."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -60,6 +61,18 @@ class HostCompiler(Model):
     viplite: Version = "2.0.0"
 
 
+class Firmware(Model):
+    """The driver that the board usually comes with. A device's or an image's own is read from its bytes instead."""
+
+    driver: str
+    newest_nbg_version: Word
+    is_inferred: bool = False  # from the files that come with it, not read from the driver itself
+
+    def describe(self) -> str:
+        loads = "probably loads" if self.is_inferred else "loads"
+        return f"{self.driver}, which {loads} no NBG version after {self.newest_nbg_version:#010x}"
+
+
 class Target(Model):
     format: Literal[1] = 1
     name: Name
@@ -67,6 +80,8 @@ class Target(Model):
     notes: str = ""
     chip: Chip
     nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
+    device_sets_nbg_version: bool = False  # what the board itself compiled may have any version
+    firmware: Firmware | None = None
     origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
     arithmetic: ChipArithmetic | None = None  # without it, no node is modelled exactly
     abi: Abi = Abi()
@@ -85,8 +100,21 @@ class Target(Model):
         return self
 
 
-def parse_target(name: str, data: Bytes, source: str) -> Target:
+def parse_target(name: str, data: Bytes, source: str, base: Target | None = None) -> Target:
+    """`base` is the target that this file's `extends` names."""
     fields = load_toml(data, source)
     if fields.setdefault("name", name) != name:
         raise InputError(f"{source}: name: expected the file's own, {name!r}, found {fields['name']!r}")
+    if base:
+        del fields["extends"]
+        fields = _merge(base.model_dump(mode="json", exclude_unset=True), fields)
     return validate(Target, fields, source)
+
+
+def _merge(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are joined key by key. Any other value, a list too, replaces the inherited one."""
+    merged = dict(inherited)
+    for key, value in own.items():
+        is_table = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if is_table else value
+    return merged
