@@ -54,7 +54,7 @@ void start_server() {
 [[nodiscard]] std::unique_lock<std::mutex> take_turn(uint32_t graph) {
   std::unique_lock turn(wire_mutex);
   if (server == 0) start_server();
-  wire.send(graph);
+  wire.send(Call::kSelectGraph, graph);
   return turn;
 }
 

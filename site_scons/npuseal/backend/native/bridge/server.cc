@@ -25,7 +25,6 @@ class Server {
 
   void serve(Call call) {
     switch (call) {
-      case Call::kReleaseGraph: break;
       case Call::kCreateGraph: return create_graph();
       case Call::kCreateTensor: return create_tensor();
       case Call::kCreateKernel: return create_kernel();
@@ -37,13 +36,15 @@ class Server {
       case Call::kRun: return wire_.send(graph_->Run());
       case Call::kCopyToTensor: return copy_to_tensor();
       case Call::kCopyFromTensor: return copy_from_tensor();
+      default: abort();
     }
-    abort();
   }
 
  private:
   void create_graph() {
-    context_ = Context::Create();
+    operations_.clear();
+    tensors_.clear();
+    if (!context_) context_ = Context::Create();
     graph_ = context_ ? context_->CreateGraph() : nullptr;
     wire_.send(graph_ != nullptr);
   }
@@ -141,10 +142,12 @@ int main() {
   setvbuf(stdout, nullptr, _IONBF, 0);  // the vendor's last words must survive its crash
   using namespace bridge;
   Wire wire{fdopen(kRequests, "r"), fdopen(kReplies, "w")};
-  for (std::map<uint32_t, Server> servers;;) {
-    const auto graph = wire.receive<uint32_t>();
+  std::map<uint32_t, Server> servers;
+  for (uint32_t graph = 0;;) {
     const auto call = wire.receive<Call>();
-    if (call == Call::kReleaseGraph) {
+    if (call == Call::kSelectGraph) {
+      graph = wire.receive<uint32_t>();
+    } else if (call == Call::kReleaseGraph) {
       wire.send(servers.erase(graph) == 1);
     } else {
       servers.try_emplace(graph, wire).first->second.serve(call);

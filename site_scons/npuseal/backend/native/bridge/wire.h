@@ -10,10 +10,9 @@ namespace bridge {
 
 constexpr int kRequests = 30, kReplies = 31;  // the server's descriptors
 
-// A request is the number of a graph, one of these, and its arguments.
+// An image keeps the guest that it was made with, so these numbers never change.
 enum class Call : uint32_t {
   kCreateGraph,
-  kReleaseGraph,
   kCreateTensor,
   kCreateKernel,
   kCreateNbg,
@@ -24,6 +23,8 @@ enum class Call : uint32_t {
   kRun,
   kCopyToTensor,
   kCopyFromTensor,
+  kSelectGraph,  // for the calls that follow
+  kReleaseGraph,
 };
 
 [[noreturn]] void lost_peer();
