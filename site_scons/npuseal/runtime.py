@@ -203,13 +203,14 @@ class Session:
     def _start(self, verified: Verified, context: ExecutionContext) -> None:
         """The runner must answer one sealed vector rightly before it is given a frame of the caller's."""
         bundle, graph = verified.bundle, self.graph
-        context.require_runnable(verified.target, has_sdk=bundle.manifest.linked_against == "sdk")
+        context.require_runnable(verified.target, has_sdk=not bundle.manifest.needs_tim_vx)
         if not bundle.manifest.qualification.vectors:
             raise BlockedError(f"{graph.name} has no vectors to try its runner on")
         device = context.device(verified.target)
         limits = context.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
         self.counters = replace(self.counters, npu_starts=1)
-        self._channel = self._runner.enter_context(device.start(vendor.runner_task(bundle.members, "stream", limits)))
+        task = vendor.runner_task(bundle.manifest.for_running(bundle.members), "stream", limits)
+        self._channel = self._runner.enter_context(device.start(task))
         request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
         expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]
         reply = _exchange(self._channel, request, len(expected), 2 * timeouts(graph).frame_seconds)

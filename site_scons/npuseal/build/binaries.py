@@ -6,11 +6,12 @@ from pathlib import Path
 from npuseal import files
 from npuseal.build.options import Pairs
 from npuseal.build.outputs import read_arithmetic, read_graph, read_plan
-from npuseal.bundle.members import binaries_of
+from npuseal.bundle.members import binaries_of, policy_of
 from npuseal.errors import InputError
 from npuseal.policy import Policy, Subject
 from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
+from npuseal.targets.target import OPENVX_NAMES
 from npuseal.text import decode_text
 
 
@@ -35,7 +36,8 @@ def prepare_check(
         if graph is None:
             graph, plan = read_graph(folder), read_plan(folder)
         arithmetic = read_arithmetic(folder)
-        policy = policy or {Path(file).name: name for name, file in binaries_of(folder.name).items()}.get(binary.name)
+        if kind := {Path(file).name: kind for kind, file in binaries_of(folder.name).items()}.get(binary.name):
+            policy = policy or policy_of(kind, "openvx" if set(elf.needed) & set(OPENVX_NAMES) else "timvx")
         target = target or (folder.parent.name if folder.parent.name in project.targets() else None)
         nbg = nbg or (folder / "graph.nb" if (folder / "graph.nb").is_file() else None)
     rules = project.policy(policy or "hardening")

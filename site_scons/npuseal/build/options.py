@@ -5,7 +5,9 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
+from npuseal.bundle.members import Runtime
 from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.project import Project
@@ -18,6 +20,7 @@ ARGUMENTS = {
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
+    "runtime": ("timvx|openvx", "what the runner and the library call: TIM-VX (default), or the driver itself"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
     "compiler": ("FILE", "the evidence of a host SDK that passed `npuseal sdk compile`"),
     "nbg": ("FILE", "an NBG made elsewhere, to seal in place of compiling one"),
@@ -94,6 +97,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         prefix=given.get("prefix"),
         nbg=path("nbg"),
         sdk=path("sdk"),
+        runtime=cast("Runtime", given.get("runtime", "timvx")),  # Settings checks it
         device=given.get("device", VIRTUAL),
         compiler=path("compiler"),
         sandbox=given.get("sandbox", SANDBOXES[0]),

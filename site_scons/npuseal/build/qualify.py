@@ -30,9 +30,11 @@ def run_vectors(build: Build, given: Vectors) -> Ran:
     is_simulated = build.options.device == VIRTUAL
     if reason := vendor.obstacle(graph, build.target, made.nbg.version, names, is_simulated=is_simulated):
         return Ran(vectors, Qualification(ran_on=None, reason=reason, vectors=names, unmodelled=unmodelled))
-    context.require_runnable(build.target, has_sdk=bool(build.libraries))
+    libraries = build.programs.running_libraries
+    if build.options.runtime == "timvx":
+        context.require_runnable(build.target, has_sdk=bool(libraries))
     device = vendor.LoggingDevice(context.device(build.target), build.path("logs"))
-    members = {"graph.nb": build.read("graph.nb"), "bin/run": build.checked_binary("run"), **build.libraries}
+    members = {"graph.nb": build.read("graph.nb"), "bin/run": build.checked_binary("run"), **libraries}
     task = vendor.runner_task(members, "qualify", context.limits(graph, len(names)), vectors.inputs)
     try:
         observed = vendor.run_runner(device, task, len(vectors.expected)).stdout

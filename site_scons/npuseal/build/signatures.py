@@ -8,7 +8,7 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.build.build import Build
-from npuseal.bundle.members import binaries_of
+from npuseal.bundle.members import Runtime, binaries_of, policy_of
 from npuseal.project import PACKAGE, Project, files_under, fingerprint
 from npuseal.tools import BUILD_TOOLS, Tool
 
@@ -30,7 +30,11 @@ def target(build: Build) -> object:
 
 
 def policies(build: Build) -> object:
-    return _policies(build.project)
+    return _policies(build.project, build.options.runtime)
+
+
+def runtime(build: Build) -> object:
+    return build.options.runtime
 
 
 def sdk(build: Build) -> object:
@@ -107,5 +111,5 @@ def _target(project: Project, name: str) -> str:
 
 
 @functools.cache
-def _policies(project: Project) -> str:
-    return fingerprint(path for name in binaries_of("") for path in project.policy_files(name))
+def _policies(project: Project, runtime: Runtime) -> str:
+    return fingerprint(path for kind in binaries_of("") for path in project.policy_files(policy_of(kind, runtime)))

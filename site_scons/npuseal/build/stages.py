@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from npuseal import __version__, files
 from npuseal.build import signatures as on
 from npuseal.build.build import Build
+from npuseal.bundle.members import policy_of
 from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import VIRTUAL
 from npuseal.text import format_facts, load_json, printable
@@ -34,6 +35,7 @@ COMPILE_RUNS, QUALIFY_RUNS = "runs/compile.json", "runs/qualify.json"  # where v
 
 CROSS_COMPILER = (on.target, on.sdk, on.cross_compiler)
 DEVICE = (on.target, on.sdk, on.tools, on.device)
+RUNNING_CODE = (*CROSS_COMPILER, on.runtime)
 POLICY = (on.target, on.policies)
 
 Work = Callable[[Build], str | None]  # returns what to tell the user
@@ -192,7 +194,7 @@ def import_nbg(build: Build) -> None:
     build.write({COMPILE_RUNS: b"{}"})
 
 
-@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc"), depends=CROSS_COMPILER)
+@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc"), depends=RUNNING_CODE)
 def build_runner(build: Build) -> None:
     build.write_program("run", build.programs.runner(build.graph, build.read("graph.nb")))
 
@@ -205,7 +207,7 @@ def check_runner(build: Build) -> None:
 
 
 @stage(
-    "c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=CROSS_COMPILER
+    "c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=RUNNING_CODE
 )
 def build_library(build: Build) -> None:
     from npuseal.backend.native.programs import library_header
@@ -283,7 +285,7 @@ def _check_binary(build: Build, name: str, nbg: bytes | None) -> None:
     elf = parse_elf(build.read(build.binaries[name]), source)
     arithmetic = build.arithmetic if name == "library" else None
     subject = policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan, sealed_arithmetic=arithmetic)
-    report = policy.check(build.project.policy(name), subject)
+    report = policy.check(build.project.policy(policy_of(name, build.options.runtime)), subject)
     report.require_pass(source)
     build.write({f"policy/{name}.json": canonical(report)})
 
@@ -312,6 +314,7 @@ def _claims(build: Build) -> "Claims":
         target=build.target_name,
         origin=made.origin,
         linked_against="sdk" if build.libraries else "interface",
+        runtime=build.options.runtime,
         qualification=qualification,
         nbg=made.nbg,
         tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
@@ -320,8 +323,8 @@ def _claims(build: Build) -> "Claims":
 
 
 def _advice(build: Build, claims: "Claims", bundle: str) -> str:
-    if build.target.needs_sdk and not build.libraries:
-        return "build it with sdk=DIR: this bundle cannot be run or approved"
+    if build.target.needs_sdk and claims.needs_tim_vx:
+        return "build it with sdk=DIR or runtime=openvx: this bundle cannot be run or approved"
     if not claims.qualification.vectors:
         return f"add vectors to graphs/{claims.graph}/vectors and build again: until then it cannot be approved"
     if build.target.needs_device_evidence or not claims.qualification.ran_on:

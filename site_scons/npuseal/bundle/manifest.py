@@ -1,18 +1,22 @@
 """manifest.json: what a bundle holds and how it came to be. It has no time, path, user or timing."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, TypeVar
 
 from pydantic import Field, model_validator
 
 from npuseal.backend.table import TableFacts
-from npuseal.bundle.members import Role, role_of
+from npuseal.bundle.members import Role, Runtime, role_of
 from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
 from npuseal.targets.target import Origin
 from npuseal.text import count
 
+T = TypeVar("T")
+
 FORMAT = 2
+OPENVX_LINK = "against an interface library with the driver's OpenVX symbols; it runs without TIM-VX"
 
 
 class NbgFacts(Model):
@@ -59,10 +63,16 @@ class Claims(Model):
     target: Name
     origin: Origin
     linked_against: Literal["interface", "sdk"]
+    runtime: Runtime = "timvx"  # it picks the policies, and each of those refuses the other runtime's binaries
     qualification: Qualification
     nbg: NbgFacts
     tables: TableFacts | None = None  # format 1 has none
     warnings: tuple[str, ...] = ()
+
+    @property
+    def needs_tim_vx(self) -> bool:
+        """Whether the device must have one of its own to run this."""
+        return self.runtime == "timvx" and self.linked_against != "sdk"
 
 
 class Manifest(Claims):
@@ -75,10 +85,16 @@ class Manifest(Claims):
         is_first = self.format == 1
         if set(self.roles) != (set() if is_first else set(self.files)) or (self.tables is None) != is_first:
             raise ValueError("expected `tables` and a role for each file from format 2 on, and neither before")
+        if is_first and self.runtime != "timvx":
+            raise ValueError("expected no `runtime` before format 2")
         return self
 
     def role(self, name: str) -> Role:
         return self.roles.get(name) or role_of(name, self.graph)
+
+    def for_running(self, files: Mapping[str, T]) -> dict[str, T]:
+        """Under runtime=openvx a sealed SDK is for bin/compile alone, and goes to no device with the runner."""
+        return {n: each for n, each in files.items() if self.runtime == "timvx" or self.role(n) != "sdk-library"}
 
     def facts(self) -> dict[str, str]:
         """For people."""
@@ -93,7 +109,7 @@ class Manifest(Claims):
         return {
             "NBG": f"version {self.nbg.version:#010x}, product {self.nbg.product:#x}, sha256 {self.nbg.sha256[:16]}",
             "compiled": origins[self.origin],
-            "linked": links[self.linked_against],
+            "linked": links[self.linked_against] if self.runtime == "timvx" else OPENVX_LINK,
             "run": self.qualification.describe(),
             **({"against": self.qualification.describe_reference()} if is_modelled else {}),
             **({"warning": "\n".join(self.warnings)} if self.warnings else {}),

@@ -6,6 +6,8 @@ Role = Literal[
     "nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
     "header", "sdk-library", "vectors", "observed", "policy-report", "record",
 ]  # fmt: skip
+Runtime = Literal["timvx", "openvx"]  # what the runner and the library call
+RUNTIMES: tuple[Runtime, ...] = ("timvx", "openvx")
 FIXED_ROLES: dict[str, Role] = {
     "graph.nb": "nbg",
     "graph.json": "graph",
@@ -32,8 +34,13 @@ def header_of(graph: str) -> str:
 
 
 def binaries_of(graph: str) -> dict[str, str]:
-    """By the name of their policy."""
+    """By their kind, which also names their sealed policy report."""
     return {"compile": "bin/compile", "run": "bin/run", "library": f"lib/lib{library_name(graph)}.so"}
+
+
+def policy_of(kind: str, runtime: Runtime) -> str:
+    """Only TIM-VX compiles, whatever the runtime."""
+    return kind if runtime == "timvx" or kind == "compile" else f"{kind}-{runtime}"
 
 
 def role_of(name: str, graph: str) -> Role:

@@ -9,7 +9,7 @@ from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library
 from npuseal.bundle.manifest import NbgFacts
-from npuseal.bundle.members import binaries_of, header_of, role_of
+from npuseal.bundle.members import binaries_of, header_of, policy_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import InputError, RefusedError
@@ -48,7 +48,7 @@ def verify(
         )
     _check_members(bundle)
     policies = {
-        name: policy_named(name)
+        name: policy_named(policy_of(name, manifest.runtime))
         for name, member in binaries_of(bundle.manifest.graph).items()
         if member in bundle.members
     }

@@ -25,6 +25,8 @@ def verify(bundle: Path, as_json: bool) -> None:
     waived = [
         f"{r.rule} ({r.note})" for each in verified.reports.values() for r in each.results if r.status == "waived"
     ]
-    policy = f"passes {', '.join(verified.reports)}" + (f"; waived: {', '.join(waived)}" if waived else "")
+    policy = f"passes {', '.join(each.policy for each in verified.reports.values())}" + (
+        f"; waived: {', '.join(waived)}" if waived else ""
+    )
     title = f"Verified {bundle}: {manifest.graph} for {manifest.target}{manifest.qualification.warning}"
     print_facts(title, {"sha256": digest, "policy": policy, **manifest.facts()})

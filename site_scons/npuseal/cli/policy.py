@@ -19,7 +19,7 @@ COLOURS = {"pass": "green", "fail": "red", "undecided": "red", "waived": "yellow
 @click.command()
 @click.argument("binary", type=PATH)
 @click.option(
-    "--policy", "policy_name", metavar="NAME|FILE", help="compile, run, library, hardening, no-npu, or your own."
+    "--policy", "policy_name", metavar="NAME|FILE", help="Such as run, run-openvx, hardening, no-npu, or your own."
 )
 @click.option("--graph", "graph_name", metavar="NAME", help="The graph that it must be for.")
 @click.option("--param", "parameters", metavar="KEY=VALUE", multiple=True, help="A parameter of that graph.")

@@ -13,9 +13,11 @@ from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
+from npuseal.targets.target import OPENVX_NAMES
 from npuseal.tools import Tool, built_once, require
 
 BRIDGE = SOURCES.with_name("bridge")
+SHARED_HEADERS = ("words.h", "guarded.h", "openvx.h")
 LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
 COMPILER = "/compiler"  # where a qualified package's libraries are mounted, if one takes the simulator's place
 SYSTEM = (
@@ -35,7 +37,7 @@ class SimulatorFiles:
 
     @functools.cached_property
     def root(self) -> Path:
-        """An AArch64 root file system: glibc 2.17, the C++ runtime, and the bridge as its TIM-VX."""
+        """An AArch64 root file system: glibc 2.17, the C++ runtime, and the bridges as its TIM-VX and OpenVX."""
 
         def build(folder: Path) -> None:
             _copy([self.cross.runtime_library("ld-linux-aarch64.so.1")], folder / "lib")
@@ -43,12 +45,16 @@ class SimulatorFiles:
             _strip(self.cross, folder / "lib64" / "libstdc++.so.6")
             flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s", "-Wl,-soname,libtim-vx.so"]
             (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags))
+            # With no soname, a program needs it by the name that it was linked against.
+            openvx = self._bridge(self.cross, "openvx_guest", ["-shared", "-fPIC", "-fvisibility=hidden", "-s"])
+            for name in OPENVX_NAMES:
+                (folder / "lib64" / name).write_bytes(openvx)
 
         return built_once("device-root", [self.cross.identity, self._sources], build)
 
     @functools.cached_property
     def host(self) -> Path:
-        """The x86-64 side without any library of the vendor's: QEMU and the bridge's server."""
+        """The x86-64 side without any library of the vendor's: QEMU and the bridges' servers."""
 
         def build(folder: Path) -> None:
             qemu = require(Tool.QEMU_BUBBLEWRAP)
@@ -59,10 +65,11 @@ class SimulatorFiles:
             flags = [
                 *("-s", f"-Wl,--dynamic-linker={LOADER}"),
                 f"-Wl,--disable-new-dtags,-rpath,{COMPILER}/lib:/simulator/lib",
-                *("-Lvendor/lib", "-ltim-vx", "-Wl,--allow-shlib-undefined", "-pthread"),
+                *("-Lvendor/lib", "-Wl,--allow-shlib-undefined", "-pthread"),
             ]
-            (folder / "bin" / "server").write_bytes(self._bridge(self.native, "server", flags))
-            (folder / "bin" / "server").chmod(0o755)
+            for end, library in (("server", "-ltim-vx"), ("openvx_server", "-l:libOpenVX.so.1")):
+                (folder / "bin" / end).write_bytes(self._bridge(self.native, end, [library, *flags]))
+                (folder / "bin" / end).chmod(0o755)
 
         return built_once("host", self._host_inputs, build)
 
@@ -107,7 +114,7 @@ class SimulatorFiles:
 
     @functools.cached_property
     def _sources(self) -> str:
-        own = fingerprint([Path(__file__), *files_under(BRIDGE), SOURCES / "words.h", SOURCES / "guarded.h"])
+        own = fingerprint([Path(__file__), *files_under(BRIDGE), *(SOURCES / name for name in SHARED_HEADERS)])
         return sha256(f"{own} {Tool.TIM_VX_SDK.pin} {[(k.name, k.parameters) for k in used_kernels()]}".encode())
 
     def _bridge(self, compiler: Compiler, end: str, flags: list[str]) -> bytes:
@@ -116,7 +123,7 @@ class SimulatorFiles:
             "bridge": BRIDGE,
             "src": SOURCES,
             "vendor": require(Tool.TIM_VX_SDK),
-            f"{end}_kernels.h": render(BRIDGE / f"{end}_kernels.h.j2", kernels=constructors),
+            **{each.stem: render(each, kernels=constructors) for each in BRIDGE.glob(f"{end}_*.j2")},
         }
         includes = ["-I.", "-Isrc", "-isystem", "vendor/include"]
         return compiler.build([*COMMON_FLAGS, "-O1", *includes, f"bridge/{end}.cc", *flags], inputs)

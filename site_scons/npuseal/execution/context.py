@@ -63,7 +63,8 @@ class ExecutionContext:
 
         """
         sdk = load_sdk(self.settings.sdk, target) if self.settings.sdk else self.simulator_files.interface
-        return ProgramBuilder(self.simulator_files.cross, sdk, target)
+        openvx = self.simulator_files.root / "lib64" / target.abi.openvx if self.settings.runtime == "openvx" else None
+        return ProgramBuilder(self.simulator_files.cross, sdk, target, openvx)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
         """Choose the device that the settings name. A live one is not contacted yet.
@@ -93,7 +94,7 @@ class ExecutionContext:
 
         Args:
             target: The board.
-            has_sdk: Whether the bundle holds a TIM-VX.
+            has_sdk: Whether the program brings a TIM-VX, or calls none.
 
         Raises:
             BlockedError: Neither the live device's firmware nor the bundle has one.
@@ -102,7 +103,8 @@ class ExecutionContext:
         if self.settings.device != VIRTUAL and target.needs_sdk and not has_sdk:
             raise BlockedError(
                 f"the firmware of {target.name} has no TIM-VX, so nothing runs there without one of its own",
-                "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.",
+                "Build with sdk=DIR, the folder of a TIM-VX that was built for the device.\n"
+                "An NBG from nbg= or compiler= runs without one, if it is built with runtime=openvx.",
             )
 
     def require_sandbox_for(self, target: Target) -> None:

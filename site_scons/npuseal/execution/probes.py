@@ -13,6 +13,7 @@ from npuseal.backend.chip.reference import Reference
 from npuseal.backend.chip.trace import NodeError, first_nodes, node_errors, with_taps
 from npuseal.backend.lowerings import lower
 from npuseal.backend.plan import Plan
+from npuseal.bundle.members import policy_of
 from npuseal.devices.device import COMPILE_ROOT
 from npuseal.errors import RefusedError
 from npuseal.execution import vendor
@@ -81,9 +82,11 @@ class Prober:
         return Compiled(data, profile, Reference(graph, arithmetic))
 
     def run(self, graph: Graph, nbg: bytes, inputs: Arrays) -> dict[str, Array]:
-        runner, frames = self.context.programs(self.target).runner(graph, nbg).binary, len(inputs[graph.inputs[0]])
+        programs, frames = self.context.programs(self.target), len(inputs[graph.inputs[0]])
+        runner = programs.runner(graph, nbg).binary
         self._check("run", policy.Subject(parse_elf(runner, "probe"), self.target, graph, nbg))
-        members, limits = {"bin/run": runner, "graph.nb": nbg, **self.libraries}, self.context.limits(graph, frames)
+        members = {"bin/run": runner, "graph.nb": nbg, **programs.running_libraries}
+        limits = self.context.limits(graph, frames)
         task = vendor.runner_task(members, "qualify", limits, graph.pack(graph.inputs, inputs))
         device = vendor.LoggingDevice(self.context.device(self.target), self.compiler.logs, self.compiler.records)
         outcome = vendor.run_runner(device, task, frames * graph.frame_bytes(graph.outputs), "probe-run")
@@ -138,4 +141,5 @@ class Prober:
         return graph.locate(graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=fails)])  # noqa: FBT003
 
     def _check(self, name: str, subject: policy.Subject) -> None:
-        policy.check(self.policy_named(name), subject).require_pass(f"a probe's bin/{name}")
+        rules = self.policy_named(policy_of(name, self.context.settings.runtime))
+        policy.check(rules, subject).require_pass(f"a probe's bin/{name}")

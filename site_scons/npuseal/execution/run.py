@@ -81,7 +81,8 @@ def run_bundle(project: Project, path: Path, request: RunRequest) -> Ran | Repla
     """Verify a bundle and run it. The evidence is kept beside it."""
     request.check_destinations(path)
     bundle = project.verified(path).bundle
-    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, bundle.members, bundle.arithmetic)
+    members = bundle.manifest.for_running(bundle.members)
+    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, members, bundle.arithmetic)
     return run(project, runnable, request, evidence_folder(path))
 
 
@@ -142,5 +143,5 @@ def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
 
 def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:
     target, context = project.target(runnable.manifest.target), ExecutionContext(settings, project.device_records)
-    context.require_runnable(target, has_sdk=runnable.manifest.linked_against == "sdk")
+    context.require_runnable(target, has_sdk=not runnable.manifest.needs_tim_vx)
     return Modes(runnable, context, LoggingDevice(context.device(target, root), project.root / "dist" / "logs"))

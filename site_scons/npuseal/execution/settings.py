@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from npuseal.bundle.members import RUNTIMES, Runtime
 from npuseal.errors import InputError, unknown
 
 VIRTUAL = "virtual"
@@ -17,22 +18,26 @@ class Settings:
         device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
         sandbox: What isolates vendor code on this machine: `bwrap` or `docker`.
         sdk: The folder of the device's own TIM-VX, to link against and seal.
+        runtime: What new runners and libraries call: `timvx` or `openvx`. A sealed bundle keeps its own.
         launcher: The full path of a program that starts the C++ compiler, such as ccache.
         limits: Names and values of the sandbox limits that are not to follow the graph's size.
 
     Raises:
-        InputError: The device or the sandbox is none of those.
+        InputError: The device, the sandbox or the runtime is none of those.
 
     """
 
     device: str = VIRTUAL
     sandbox: str = SANDBOXES[0]
     sdk: Path | None = None
+    runtime: Runtime = "timvx"
     launcher: str | None = None
     limits: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         if self.sandbox not in SANDBOXES:
             raise unknown("sandbox", self.sandbox, SANDBOXES)
+        if self.runtime not in RUNTIMES:
+            raise unknown("runtime", self.runtime, RUNTIMES)
         if self.device != VIRTUAL and not self.device.lower().startswith(("adb://", "ssh://")):
             raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {self.device!r}")

@@ -68,11 +68,14 @@ def _require_known(rule_id: str, known: dict[str, Any], where: str) -> None:
 
 
 def _merge(inherited: dict[str, Any], values: dict[str, Any], where: str) -> dict[str, Any]:
-    """A value replaces the inherited one; a list under `add` lengthens it."""
+    """A value replaces the inherited one; a list or a table under `add` is joined to it."""
     merged = inherited | values
     additions = merged.pop("add", {})
     for key, items in additions.items() if isinstance(additions, dict) else [("add", None)]:
-        if not isinstance(items, list) or not isinstance(merged.get(key, []), list):
-            raise InputError(f'{where}: add: expected lists, such as add.allowed = ["name"]')
-        merged[key] = [*merged.get(key, []), *items]
+        if isinstance(items, list) and isinstance(merged.get(key, []), list):
+            merged[key] = [*merged.get(key, []), *items]
+        elif isinstance(items, dict) and isinstance(merged.get(key, {}), dict):
+            merged[key] = merged.get(key, {}) | items
+        else:
+            raise InputError(f'{where}: add: expected lists or tables, such as add.allowed = ["name"]')
     return merged

@@ -9,7 +9,7 @@ from typing import Literal
 
 from npuseal import policy
 from npuseal.bundle.manifest import Manifest
-from npuseal.bundle.members import binaries_of
+from npuseal.bundle.members import binaries_of, policy_of
 from npuseal.bundle.seal import Bundle, parse_manifest
 from npuseal.bundle.verify import subject_of
 from npuseal.errors import NpusealError, RefusedError
@@ -54,14 +54,15 @@ class Published:
 
     @property
     def binaries(self) -> dict[str, str]:
-        return {rules: name for rules, name in binaries_of(self.manifest.graph).items() if name in self.files}
+        return {kind: name for kind, name in binaries_of(self.manifest.graph).items() if name in self.files}
 
     def require_static_checks(self, project: Project) -> None:
         logger.info("checking the NBG and the binaries in %s", self.folder)
         target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
         check_nbg(nbg, "graph.nb", graph, target, self.manifest.origin)
-        for rules, name in self.binaries.items():
-            policy.check(project.policy(rules), subject_of(self.bundle, name, target)).require_pass(name)
+        for kind, name in self.binaries.items():
+            rules = project.policy(policy_of(kind, self.manifest.runtime))
+            policy.check(rules, subject_of(self.bundle, name, target)).require_pass(name)
 
 
 def require_none(problems: list[Problem], title: str, hint: str = "") -> None:

@@ -36,7 +36,7 @@ class Record(Model):
 
 def shipped_modes(manifest: Manifest) -> dict[str, int]:
     """Every file of a published folder."""
-    names = [name for name in manifest.files if manifest.role(name) in SHIPPED_ROLES]
+    names = [name for name in manifest.for_running(manifest.files) if manifest.role(name) in SHIPPED_ROLES]
     return {name: mode_of(name) for name in ("manifest.json", APPROVAL, *names)}
 
 

@@ -42,7 +42,9 @@ def _making(review: Review) -> Caveats:
             "What the NBG computes",
             "The graph is a bare contract, so there is no reference. Any expected outputs are the importer's own.",
         )
-    if manifest.linked_against == "interface":
+    if manifest.runtime == "openvx":
+        yield "That it fits the device's driver", "It was linked against an interface library, not the real OpenVX."
+    elif manifest.linked_against == "interface":
         yield "That it fits the device's TIM-VX", "It was linked against an interface library, not the real one."
     else:
         yield "What the sealed TIM-VX does", "Policy does not read the code of the vendor's libraries."

@@ -1,7 +1,7 @@
 """A target: which chip, what its system offers a program, and which compilers it trusts."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -10,6 +10,8 @@ from npuseal.schema import Bytes, Model, Name, validate
 from npuseal.targets.profile import Profile
 from npuseal.text import load_toml
 
+OpenVxName = Literal["libOpenVX.so.1", "libOpenVX.so"]
+OPENVX_NAMES: tuple[str, ...] = get_args(OpenVxName)
 Origin = Literal["simulator", "device", "no-kernel-sdk", "imported"]
 Word = Annotated[int, Field(ge=0, le=0xFFFFFFFF, strict=True)]
 Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
@@ -37,6 +39,7 @@ class Abi(Model):
     symbol_versions: dict[str, Version] = Field(
         default={"GLIBC": "2.17", "GLIBCXX": "3.4.21", "CXXABI": "1.3.9", "GCC": "4.7.0"}
     )
+    openvx: OpenVxName = "libOpenVX.so.1"  # what runtime=openvx asks the loader for
     branch_protection: tuple[Literal["bti", "pac"], ...] = ()
     # Where TIM-VX's virtual methods lie. Every build measures these in the headers that it uses, and stops
     # if they differ. They are kept here so that a bundle is verified by the verifier's numbers, not its own.

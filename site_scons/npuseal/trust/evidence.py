@@ -47,9 +47,9 @@ def require_evidence(verified: "Verified", evidence: Sequence[Evidence] = (), pi
             f"{bundle.source}: it gave wrong values in {wrong.mode} on {wrong.device}, at {wrong.time}",
             "A later pass does not undo that. If the device was at fault, move that file out of the evidence folder.",
         )
-    if target.needs_sdk and manifest.linked_against != "sdk":
+    if target.needs_sdk and manifest.needs_tim_vx:
         found = f"expected a bundle with its own TIM-VX, as {target.name} has none"
-        raise RefusedError(f"{bundle.source}: {found}", "Build it with sdk=DIR.")
+        raise RefusedError(f"{bundle.source}: {found}", "Build it with sdk=DIR or runtime=openvx.")
     for each in own:
         if (each.mode, each.verdict, each.ran_on) == ("qualify", "pass", "device") and each.comparison:
             return f"on {each.device}, at {each.time}: {each.comparison.describe()}"

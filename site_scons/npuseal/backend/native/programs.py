@@ -18,6 +18,7 @@ from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.backend.plan import Plan, runner_plan
+from npuseal.bundle.libraries import TIM_VX
 from npuseal.bundle.members import library_name
 from npuseal.errors import RefusedError
 from npuseal.graph.model import Graph
@@ -38,7 +39,8 @@ PROVABILITY = (
     *("-ffunction-sections", "-fdata-sections"),  # so that the linker drops what a program does not call
     *("-fvisibility-inlines-hidden", "-fno-sized-deallocation", "-mno-outline-atomics"),
 )
-LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug",)
+KEEP_WEIGHTS = "-Wl,--undefined=npuseal_weights"  # policy looks for that table even where no code reads it
+LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug", KEEP_WEIGHTS)
 EXPORTS = {"open": "npuseal_open", "run": "npuseal_run", "counters": "npuseal_get_counters", "close": "npuseal_close"}
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
 
@@ -54,6 +56,12 @@ class ProgramBuilder:
     compiler: Compiler
     sdk: Sdk
     target: Target
+    openvx: Path | None = None  # under runtime=openvx, the interface library; its name is the one that is needed
+
+    @property
+    def running_libraries(self) -> Mapping[str, bytes]:
+        """Those that go to a device with the runner."""
+        return {} if self.openvx else self.sdk.shipped
 
     def compile_program(self, graph: Graph, plan: Plan | None = None) -> Program:
         """By default, from the graph's plan as today's lowering makes it."""
@@ -72,7 +80,7 @@ class ProgramBuilder:
         return self.link(source, plan.weights, parts, ["-pie"])
 
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
-        return self.link(_runner_source(graph, nbg), b"", ["run", "process", "npu", "sha256", "vx"], ["-pie"])
+        return self.link(_runner_source(graph, nbg), b"", ["run", "process", *self._running_parts], ["-pie"])
 
     def library(self, graph: Graph, nbg: Bytes, arithmetic: Arithmetic | None = None) -> Program:
         """Its functions have the graph's name, so that one application can use several graphs."""
@@ -82,7 +90,7 @@ class ProgramBuilder:
             *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
         ]
         exports = {"exports": f"{{ global: {''.join(f'{prefix}_{name}; ' for name in EXPORTS)}local: *; }};".encode()}
-        parts = ["library", "npu", "sha256", "vx"]
+        parts = ["library", *self._running_parts]
         return self.link(_runner_source(graph, nbg, len(table)), table, parts, flags, exports)
 
     def link(
@@ -97,14 +105,10 @@ class ProgramBuilder:
             checked = pool.submit(self.check_vtables)
             objects = list(pool.map(self.fixed_object, parts))
         checked.result()
-        inputs: dict[str, Bytes | Path] = {
-            "graph.cc": source,
-            "constants.bin": weights,
-            "libtim-vx.so": self.sdk.library,
-            **(more or {}),
-        }
+        vendor = {self.openvx.name: self.openvx} if self.openvx and "openvx" in parts else {TIM_VX: self.sdk.library}
+        inputs: dict[str, Bytes | Path] = {"graph.cc": source, "constants.bin": weights, **vendor, **(more or {})}
         # Whether the SDK's own needs are met is decided against the image, when publishing.
-        libraries = ["libtim-vx.so", "-Wl,--allow-shlib-undefined"]
+        libraries = [*vendor, "-Wl,--allow-shlib-undefined"]
         arguments: list[str | Path] = [*self.flags, *LINKING, *flags, "graph.cc", *objects, *libraries]
         return Program(source, self.compiler.build(arguments, inputs | self._headers))
 
@@ -138,6 +142,10 @@ class ProgramBuilder:
                 f"If this is the device's SDK, put this in toolchains/targets/{self.target.name}.toml:\n"
                 f"[abi.vtables]{table}",
             )
+
+    @property
+    def _running_parts(self) -> list[str]:
+        return ["npu", "sha256", "openvx" if self.openvx else "vx"]
 
     @property
     def _headers(self) -> dict[str, Path]:

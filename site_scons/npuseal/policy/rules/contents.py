@@ -18,6 +18,7 @@ from npuseal.policy.rule import Rule, Subject
 from npuseal.schema import sha256
 
 CONSTRUCTOR = re.compile(r"_ZN3tim2vx3ops\d+(\w+?)C[12]E.*")
+OPENVX_NODE = "vxCreateGenericNode"  # of an NBG, where `allowed-imports` leaves no other way to get a kernel
 REBUILD = "Build it again from this graph, with the same parameters."
 
 
@@ -38,7 +39,8 @@ class Operations(Rule):
     id = "operations"
     proves = (
         "It constructs each kind of TIM-VX operation as often as the plan does, on its longest path, and no other "
-        'kind; the table gives their kinds, tensors and arguments as the plan does. With `of = "nbg"`: one NBG alone.'
+        'kind; the table gives their kinds, tensors and arguments as the plan does. With `of = "nbg"`: one NBG alone, '
+        "as a TIM-VX operation or as an OpenVX node."
     )
     cannot_see = "That each constructor is given its own row of the table. The fixed code stops if it is not."
     fix = REBUILD
@@ -53,6 +55,8 @@ class Operations(Rule):
         for symbol in subject.elf.imports:
             if constructor := CONSTRUCTOR.fullmatch(symbol.name):
                 symbols.setdefault(constructor[1], []).append(symbol.name)
+            elif symbol.name == OPENVX_NODE:
+                symbols.setdefault("NBG", []).append(symbol.name)
         for kind, names in symbols.items():
             calls = code.calls_to(*names)
             counts = code.flow.most_executions({call.instruction.address for call in calls}, expected[kind] + 1)
@@ -156,6 +160,27 @@ class CpuTable(Rule):
         is_whole = len(found) == 256 * table_rows(graph) * has_table
         if not is_whole or (has_table and found != lookup_table(graph, subject.sealed_arithmetic)):
             yield Finding(message="the table is not the reference's for this graph", address=address)
+
+
+class NbgImport(Rule):
+    id = "nbg-import"
+    proves = (
+        "Reachable code calls `vxImportKernelFromURL`, and each call has the constant kind `vx_vivante_pointer`. "
+        "So the driver is given bytes, and opens no file that the pin does not cover."
+    )
+    cannot_see = "That the bytes are those that were hashed; tests of the fixed code do."
+    fix = "Read the NBG, compare it with the pin, and import it from memory."
+
+    def check(self, subject: Subject) -> Iterator[Finding]:
+        calls = subject.code.calls_to("vxImportKernelFromURL")
+        if not any(call.is_live for call in calls):
+            yield Finding(message="no reachable code imports an NBG")
+        for call in calls:
+            if (kinds := subject.code.strings(call, 1)) is None:
+                raise UndecidedError(subject.code.finding("the kind of this import is not constant", call.instruction))
+            for kind in kinds:
+                if kind != "vx_vivante_pointer":
+                    yield subject.code.finding(f"it imports a kernel of the kind {kind!r}", call.instruction)
 
 
 class NbgPin(Rule):

@@ -1,9 +1,6 @@
 // The AArch64 libtim-vx.so of the virtual device. It has the vendor's soname and symbols, so it is also the
 // interface library that programs link against when there is no device SDK. It never enters a bundle.
-#include <fcntl.h>
 #include <malloc.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -11,10 +8,10 @@
 #include <mutex>
 #include <string>
 
+#include "peer.h"
 #include "tim/vx/context.h"
 #include "tim/vx/graph.h"
 #include "tim/vx/tensor.h"
-#include "wire.h"
 
 #define NOT_BRIDGED(...) \
   __VA_ARGS__ override { bridge::stop(#__VA_ARGS__ " is not bridged", 1); }
@@ -24,36 +21,13 @@ namespace {
 
 using namespace tim::vx;
 
-Wire wire;
-pid_t server;
 std::mutex wire_mutex;
 std::atomic<uint32_t> graphs_made;
-
-[[noreturn]] void stop(const char* reason, int status) {
-  fprintf(stderr, "virtual device: %s\n", reason);
-  _exit(status);
-}
-
-void start_server() {
-  int requests[2], replies[2];
-  if (pipe2(requests, O_CLOEXEC) != 0 || pipe2(replies, O_CLOEXEC) != 0 || (server = fork()) < 0) {
-    stop("the simulator cannot be started", 1);
-  }
-  if (server == 0) {
-    dup2(requests[0], kRequests);
-    dup2(replies[1], kReplies);
-    execl("/simulator/bin/server", "server", nullptr);
-    stop("there is no simulator here; this libtim-vx.so only works on npuseal's virtual device", 127);
-  }
-  close(requests[0]);
-  close(replies[1]);
-  wire = {fdopen(replies[0], "r"), fdopen(requests[1], "w")};
-}
 
 // Starts a request about a graph. Other threads wait until the result is dropped.
 [[nodiscard]] std::unique_lock<std::mutex> take_turn(uint32_t graph) {
   std::unique_lock turn(wire_mutex);
-  if (server == 0) start_server();
+  if (server == 0) start_server("/simulator/bin/server");
   wire.send(Call::kSelectGraph, graph);
   return turn;
 }
@@ -199,14 +173,6 @@ void bind(Call call, uint32_t operation, Tensor& tensor) {
 }
 
 }  // namespace
-
-// On a device the driver lives in the program's own process, so the program shares the simulator's fate.
-void lost_peer() {
-  int status = 0;
-  waitpid(server, &status, 0);
-  if (WIFSIGNALED(status)) stop(strsignal(WTERMSIG(status)), 128 + WTERMSIG(status));
-  stop("the simulator has exited", WEXITSTATUS(status) != 0 ? WEXITSTATUS(status) : 1);
-}
 
 }  // namespace bridge
 
