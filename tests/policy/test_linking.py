@@ -3,6 +3,8 @@
 import pytest
 
 from binaries import CROSS, NATIVE, checked, compiled, failures, messages, statuses, target, without_section_headers
+from bundles import DEFAULTS
+from npuseal.frontends.yaml.load import load_graph
 from npuseal.policy.elf import parse_elf
 
 UNCHECKED = "-U_FORTIFY_SOURCE"
@@ -56,6 +58,39 @@ def test_fortify_does_not_apply_with_nothing_to_fortify():
     assert statuses(checked(library_calling("getpid")))["fortify"] == "not-applicable"
 
 
+@pytest.mark.parametrize("flags", ["", "-O0", "-shared"])
+def test_a_file_with_no_buffer_needs_no_canary(flags):
+    source = "int puts(const char *); int main(int count, char **words) { return puts(words[count - 1]) + 1; }"
+    report = checked(compiled(flags, source=source))
+    assert (report.verdict, statuses(report)["stack-protector"]) == ("pass", "not-applicable")
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-O2", "-O2 -fomit-frame-pointer"])
+@pytest.mark.parametrize("body", ["volatile char b[9]; b[n] = 1; return b[0];", "char b[n]; return g(b);", "g(&n);"])
+def test_any_buffer_on_the_stack_needs_a_canary(body, flags):
+    data = compiled(f"-shared -fno-stack-protector {flags}", source=f"int g(void *); int f(long n) {{ {body} }}")
+    assert statuses(checked(data))["stack-protector"] == "fail"
+
+
+def test_the_fortify_flags_are_asked_for_only_when_they_are_surely_missing():
+    def fix(flags, call):
+        source = f"#include <stdio.h>\n#include <string.h>\nvoid f(char *a, char *b, int n) {{ {call}; }}"
+        return next(r.fix for r in checked(compiled(f"-shared {flags}", source=source)).results if r.rule == "fortify")
+
+    assert "-D_FORTIFY_SOURCE=2" in fix(UNCHECKED, 'printf("%d", n)')
+    assert "found nothing to protect" in fix("", "memcpy(a, b, n)")
+    assert "-D_FORTIFY_SOURCE" not in fix("", "memcpy(a, b, n)")
+
+
+@pytest.mark.parametrize(
+    ("path", "for_a_graph", "verdict"),
+    [("$ORIGIN/../lib", True, "pass"), ("$ORIGIN/../lib", False, "fail"), ("$ORIGIN:/tmp", True, "fail")],
+)
+def test_only_a_graphs_binary_may_have_a_run_path_and_only_to_its_bundle(path, for_a_graph, verdict):
+    graph = load_graph(DEFAULTS, "erf_mask") if for_a_graph else None
+    assert checked(compiled(f"-Wl,-rpath,{path}"), graph=graph).verdict == verdict
+
+
 def test_a_static_program_says_what_cannot_be_decided():
     report = checked(compiled("-static"))
     undecided = dict.fromkeys(["relro", "stack-protector", "fortify"], "undecided")
@@ -67,6 +102,12 @@ def test_a_static_program_says_what_cannot_be_decided():
 def test_machine():
     report = checked(compiled(compiler=NATIVE), target=target())
     assert (failures(report), messages(report)) == ({"machine": "fail"}, ["expected AArch64, found x86-64"])
+
+
+@pytest.mark.parametrize(("flag", "found"), [("-mbig-endian", "big-endian AArch64"), ("-mabi=ilp32", "32-bit AArch64")])
+def test_machine_refuses_the_other_kinds_of_aarch64(flag, found):
+    report = checked(compiled(f"-shared -nostdlib {flag}", source="int a;"), "rules.machine = {}", target=target())
+    assert messages(report) == [f"expected AArch64, found {found}"]
 
 
 def test_symbols_above_the_ceiling_are_listed():
@@ -125,12 +166,12 @@ def test_no_npu_passes_an_ordinary_library():
     assert set(statuses(checked(compiled("-shared", library="libz.so.1"), "no-npu")).values()) == {"pass"}
 
 
-@pytest.mark.parametrize("name", ["libtim-vx.so", "/opt/npu/libOpenVX.so.1"])
+@pytest.mark.parametrize("name", ["libtim-vx.so", "/opt/npu/libOpenVX.so.1", "libnpuseal_erf_mask.so"])
 def test_no_npu_by_needed_library_alone(name):
     assert failures(checked(compiled("-shared", library=name), "no-npu")) == {"forbidden-libraries": "fail"}
 
 
-@pytest.mark.parametrize("name", ["vxCreateContext", "_ZN3tim2vx7Context6CreateEv", "vsi_nn_RunGraph"])
+@pytest.mark.parametrize("name", ["vxCreateContext", "_ZN3tim2vx7Context6CreateEv", "vsi_nn_RunGraph", "npuseal_a_run"])
 def test_no_npu_by_import_alone(name):
     report = checked(library_calling(name), "no-npu")
     assert (failures(report), messages(report)) == ({"forbidden-imports": "fail"}, [f"it imports {name}"])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from board_libraries import driver_library, tim_vx_library
 from bundles import flipped
 from graphs import ERF_MASK
 from images import ext4_from, squashfs_from
@@ -18,7 +19,7 @@ from npuseal.project import Project
 from npuseal.publish.audit import Auditor
 from npuseal.publish.commands import publish
 from npuseal.publish.install import Publisher, load_trust
-from npuseal.publish.linking import link_problems
+from npuseal.publish.linking import Linkage
 from npuseal.publish.prefix import InstallPrefix
 from projects import Folder
 
@@ -63,7 +64,7 @@ def state(shop, image, trust=None):
     project = Project(shop.root)
     with open_image(image) as tree:
         record = InstallPrefix.at(tree).record()
-        problems = Auditor(project, load_trust(project, trust), InstallPrefix.at(tree)).everything(record)
+        problems = Auditor(project, load_trust(project, trust), InstallPrefix.at(tree)).everything(record).problems
     return {name: len(each.history) for name, each in record.graphs.items()}, [each.describe() for each in problems]
 
 
@@ -178,6 +179,10 @@ def test_absolute_links_stay_inside_the_image(shop, make_image, tmp_path):
     assert [path.name for path in outside.iterdir()] == ["lib"]
 
 
+def link_problems(image):
+    return Linkage(FolderImage(image), "/run").problems
+
+
 def replace(image, name, content):
     (image / name).unlink(missing_ok=True)  # it is a hard link into the shop
     if content is not None:
@@ -197,16 +202,16 @@ def replace(image, name, content):
             lambda data: data.replace(b"3NBGC1", b"3NBHC1"),
             "nothing defines: _ZN3tim2vx3ops3NBGC1",
         ),
-        ("lib64/libc.so.6", lambda data: data.replace(b"\0pipe2\0", b"\0pipe3\0"), "libtim-vx.so needs symbols"),
+        ("lib64/libc.so.6", lambda data: data.replace(b"\0stderr\0", b"\0stdere\0"), ".6 needs symbols"),
         ("lib64/libc.so.6", lambda data: data.replace(b"GLIBC_2.17\0", b"GLIBC_2.16\0"), "GLIBC_2.17, which libc.so.6"),
     ],
 )
 def test_what_the_loader_would_miss_is_named(built, make_image, name, change, message):
     image = make_image()
     shutil.copy(built / "build/sim/erf_mask/bin/run", image)
-    assert link_problems(FolderImage(image), "/run") == []
+    assert link_problems(image) == []
     replace(image, name, change((image / name).read_bytes()))
-    assert message in "\n".join(link_problems(FolderImage(image), "/run"))
+    assert message in "\n".join(link_problems(image))
 
 
 def test_libraries_are_found_through_the_images_loader_configuration(built, make_image):
@@ -214,10 +219,47 @@ def test_libraries_are_found_through_the_images_loader_configuration(built, make
     shutil.copy(built / "build/sim/erf_mask/bin/run", image)
     (image / "vendor").mkdir()
     (image / "lib64/libtim-vx.so").rename(image / "vendor/libtim-vx.so")
-    assert link_problems(FolderImage(image), "/run") == ["run needs libtim-vx.so, which is missing"]
+    assert link_problems(image) == ["run needs libtim-vx.so, which is missing"]
     replace(image, "etc/ld.so.conf", b"include ld.so.conf.d/*.conf\n")
     replace(image, "etc/ld.so.conf.d/npu.conf", b"/vendor # the NPU\r\ninclude /etc/ld.so.conf")
-    assert link_problems(FolderImage(image), "/run") == []
+    assert link_problems(image) == []
+
+
+def test_every_problem_with_a_boards_libraries_is_reported_at_once(shop, make_image):
+    replace(image := make_image(), "lib64/libtim-vx.so", tim_vx_library(is_new=False))
+    replace(image, "lib64/libOpenVX.so", driver_library(0x1000F))
+    replace(image, "lib64/libm.so.6", None)
+    said = shop.npuseal("publish", OLD, OTHER, "--image", image, status=1).stderr
+    assert "erf_mask, other would not work in this image" in said
+    for problem in (
+        "++.so.6 needs libm.so.6",
+        "vtables of TIM-VX 1.1.5",
+        "up to 0x0001000f, and this NBG is 0x00010020",
+    ):
+        assert said.count(problem) == 2, said
+    assert not (image / PREFIX / "erf_mask").exists()
+
+
+def test_the_driver_is_judged_though_the_tim_vx_that_leads_to_it_is_missing(shop, make_image):
+    put(shop, image := make_image(), OLD)
+    replace(image, "lib64/libtim-vx.so", None)
+    replace(image, "lib64/libOpenVX.so.1", driver_library(0x1001E))
+    assert "up to 0x0001001e" in "".join(state(shop, image)[1])
+
+
+def test_an_audit_says_would_load_only_when_all_was_read(shop, make_image):
+    replace(image := make_image(), "lib64/libtim-vx.so", tim_vx_library())
+    replace(image, "lib64/libOpenVX.so", driver_library(0x10020))
+    assert put(shop, image, OLD).not_checked == []
+    assert "and would load" in shop.npuseal("audit", image).stdout
+
+    replace(image, "lib64/libOpenVX.so", driver_library(0x10020, condition="header[1] > header[3]"))
+    for command in (["audit", image], ["publish", OLD, "--image", image]):
+        text, report = shop.npuseal(*command).stdout, json.loads(shop.npuseal(*command, "--json").stdout)
+        (note,) = report["not_checked"]
+        assert "whether the driver loads NBG version 0x00010020" in note["detail"]
+        assert f"not checked: erf_mask: {note['detail']}" in text
+        assert "would load" not in text
 
 
 def rewrite(path, change):

@@ -162,6 +162,16 @@ def test_the_sdk_is_an_input_and_is_published_beside_the_runner(project, context
     project.npuseal("publish", project.bundle(), "--image", "root")
     assert (project / "root/opt/npuseal/erf_mask/current/lib/libtim-vx.so").read_bytes() == lib.read_bytes()
 
+    # With no environment variable, both find the sealed TIM-VX before the image's own.
+    (project / "root/lib64/libtim-vx.so").write_bytes(b"not a library")
+    assert "LD_LIBRARY_PATH" not in project.npuseal("audit", "root").stdout
+    host, root = context.simulator_files.host, project / "root"
+    qemu = [host / "lib/ld-linux-x86-64.so.2", "--library-path", host / "lib", host / "bin/qemu-execve-aarch64"]
+    for name in ("bin/run", "lib/libnpuseal_erf_mask.so"):
+        binary = root / "opt/npuseal/erf_mask/current" / name
+        listed = project.run(*qemu, "-L", root, root / "lib/ld-linux-aarch64.so.1", "--list", binary).stdout
+        assert f"libtim-vx.so => {binary.parent}/" in listed
+
 
 def test_a_forbidden_library_is_refused_under_a_versioned_name_too(context):
     with pytest.raises(RefusedError, match=r"forbids libCLC\.so\.1"):

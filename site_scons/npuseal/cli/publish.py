@@ -10,7 +10,7 @@ from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.options import PATH, prefix_option, trust_option
 from npuseal.project import Project
 from npuseal.publish import commands
-from npuseal.text import printable
+from npuseal.text import format_facts, printable
 
 image_option = click.option("--image", "path", type=PATH, required=True, help="A folder, or an ext4 or squashfs file.")
 
@@ -80,14 +80,16 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
     record, facts, problems = audited.record, audited.facts, audited.problems
     if as_json:
         found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
-        print_json({"verdict": "fail" if problems else "pass", **found})
+        not_checked = [dataclasses.asdict(each) for each in audited.not_checked]
+        print_json({"verdict": "fail" if problems else "pass", **found, "not_checked": not_checked})
     elif problems:
-        click.echo(printable("\n  ".join([f"{path} fails its audit", *(each.describe() for each in problems)])))
+        text = printable("\n  ".join([f"{path} fails its audit", *(each.describe() for each in problems)]))
+        click.echo(commands.with_not_checked(text, audited.not_checked))
     else:
         graphs = {name: f"{each.current} ({len(each.published)} published)" for name, each in record.graphs.items()}
-        print_facts(
-            f"{path} ({record.target}) passes: every file is whole and approved, and would load", graphs | facts
-        )
+        loading = "but not everything could be checked" if audited.not_checked else "and would load"
+        title = f"{path} ({record.target}) passes: every file is whole and approved, {loading}"
+        click.echo(commands.with_not_checked(format_facts(title, graphs | facts), audited.not_checked))
     sys.exit(1 if problems else 0)
 
 
@@ -99,4 +101,5 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
 def rollback(graph: str, path: Path, trust_file: Path | None, prefix: str) -> None:
     """Make a graph's previous version current again."""
     done = commands.rollback(Project.here(), graph, path, trust_file=trust_file, prefix=prefix)
-    print_facts(f"Rolled back in {path}", {graph: done.digest, **done.facts})
+    text = format_facts(f"Rolled back in {path}", {graph: done.digest, **done.facts})
+    click.echo(commands.with_not_checked(text, done.not_checked))

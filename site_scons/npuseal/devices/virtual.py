@@ -70,6 +70,8 @@ class VirtualDevice:
         with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
             stage = Path(private, "stage")
             for name, content in task.files.items():
+                if name.startswith("lib/") and (self.simulator_files.root / "lib64" / Path(name).name).exists():
+                    continue  # or the runner's run path would lead to a sealed TIM-VX, and not to the bridge
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
                 (stage / name).write_bytes(content)
             for path in (stage, *stage.rglob("*")):

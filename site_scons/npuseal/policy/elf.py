@@ -73,6 +73,7 @@ class Elf:
     needed: list[str]
     soname: str
     search_paths: list[str]  # RPATH and RUNPATH
+    runpaths: list[str]  # RUNPATH alone
     symbols: list[Symbol]  # the dynamic ones, by index
     version_needs: dict[str, list[str]]  # by library
     version_definitions: list[str]
@@ -143,7 +144,7 @@ class _Reader:
         interpreters = [self.data[s.offset : s.offset + s.file_size] for s in self.segments if s.type == "PT_INTERP"]
         return Elf(
             data=self.data,
-            machine=MACHINES.get(self.header.e_machine, str(self.header.e_machine)),
+            machine=self.machine(),
             type=self.header.e_type,
             entry=self.header.e_entry,
             segments=self.segments,
@@ -152,12 +153,20 @@ class _Reader:
             needed=self.named("NEEDED", "AUXILIARY", "FILTER", "AUDIT", "DEPAUDIT"),
             soname="".join(self.named("SONAME")),
             search_paths=self.named("RPATH", "RUNPATH"),
+            runpaths=self.named("RUNPATH"),
             symbols=self.dynamic_symbols(relocations, versions),
             version_needs=by_library,
             version_definitions=list(definitions.values()),
             relocations=relocations,
             functions=self.function_names(),
         )
+
+    def machine(self) -> str:
+        """One number in the header covers both byte orders and both sizes of pointer, which never link together."""
+        name = MACHINES.get(self.header.e_machine, str(self.header.e_machine))
+        if not self.is_64 and name in {"AArch64", "x86-64"}:
+            name = f"32-bit {name}"
+        return name if self.order == "<" else f"big-endian {name}"
 
     def slice(self, offset: int, size: int, what: str) -> memoryview:
         if offset + size > len(self.data):

@@ -35,5 +35,5 @@ def _apply(rule: Rule, policy: Policy, subject: Subject) -> Result:
     waivers = [w for w in policy.waivers if w.rule == rule.id and any(w.only in f.message for f in findings)]
     if remaining := tuple(f for f in findings if not any(waiver.only in f.message for waiver in waivers)):
         status: Status = "fail" if remaining[0] in breaches else "undecided"
-        return Result(rule=rule.id, status=status, findings=remaining, fix=rule.fix)
+        return Result(rule=rule.id, status=status, findings=remaining, fix=rule.fix_for(subject))
     return Result(rule=rule.id, status="waived", findings=findings, note="; ".join(w.reason for w in waivers))

@@ -84,6 +84,10 @@ class Rule(Model):
     def check(self, subject: Subject) -> Iterator[Finding]:
         """Every breach."""
 
+    def fix_for(self, subject: Subject) -> str:  # noqa: ARG002
+        """What to do about this binary, which has not passed."""
+        return self.fix
+
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -3,7 +3,7 @@
 import logging
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -17,7 +17,7 @@ from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry
 from npuseal.nbg.contract import check_nbg
 from npuseal.project import Project
-from npuseal.publish.linking import link_problems
+from npuseal.publish.loading import check_loading
 from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, shipped_modes
 from npuseal.schema import Model, sha256
 from npuseal.trust import Approval, Trust, check_approval
@@ -32,6 +32,27 @@ class Problem(Model):
 
     def describe(self) -> str:
         return f"{self.kind}: {self.path}{': ' * bool(self.detail)}{self.detail}"
+
+
+@dataclass(frozen=True)
+class NotChecked:
+    """Something that could stop a graph from working, and that the image does not show. It refuses nothing."""
+
+    graph: str
+    detail: str
+
+    def describe(self) -> str:
+        return f"not checked: {self.graph}: {self.detail}"
+
+
+@dataclass
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    not_checked: list[NotChecked] = field(default_factory=list)
+
+    def extend(self, other: "Findings") -> None:
+        self.problems += other.problems
+        self.not_checked += other.not_checked
 
 
 @dataclass(frozen=True)
@@ -113,9 +134,9 @@ class Auditor:
     trust: Trust
     prefix: InstallPrefix
 
-    def everything(self, record: Record) -> list[Problem]:
+    def everything(self, record: Record) -> Findings:
         prefix = self.prefix
-        problems = list(self._extras(prefix.folder, {RECORD, *record.graphs}))
+        found = Findings(problems := list(self._extras(prefix.folder, {RECORD, *record.graphs})))
         for graph, versions in record.graphs.items():
             problems += self._extras(prefix.path(graph), {"current", *versions.published})
             link = prefix.tree.find(path := prefix.path(graph, "current"))
@@ -124,29 +145,43 @@ class Auditor:
             elif link.target != versions.current:
                 problems.append(Problem(kind="changed", path=path, detail=f"expected a link to {versions.current}"))
             for digest in dict.fromkeys((*versions.published, versions.current)):
-                problems += self.version(record.target, graph, digest, is_current=digest == versions.current)
-        return problems
+                found.extend(self.version(record.target, graph, digest, is_current=digest == versions.current))
+        return found
 
-    def version(self, target: str, graph: str, digest: str, *, is_current: bool) -> list[Problem]:
+    def version(self, target: str, graph: str, digest: str, *, is_current: bool) -> Findings:
         """A version that is not current need only be whole and signed: rollback checks the rest."""
         published, problems = read_published(self.prefix, graph, digest)
         if published is None or APPROVAL not in published.files or "manifest.json" not in published.files:
-            return problems
+            return Findings(problems)
         folder = published.folder
         problems += _caught("untrusted", folder, lambda: self._require_approval(published, target, graph, digest))
-        if is_current and not problems:
-            problems += _caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it"))
-            problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
-        if is_current and not problems:
-            for name in published.binaries.values():
-                logger.info("checking that %s of %s would load", name, graph)
-                missing = link_problems(self.prefix.tree, f"{folder}/{name}", [f"{folder}/lib"])
-                problems += [Problem(kind="unloadable", path=f"{graph}/{name}", detail=each) for each in missing]
-        return problems
+        if problems or not is_current:
+            return Findings(problems)
+        found = Findings(_caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it")))
+        found.problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
+        if target in self.project.targets():  # or it has just been refused
+            found.extend(self._loading(published))
+        return found
 
     def approval(self, graph: str, digest: str) -> Approval:
         path = self.prefix.path(graph, digest, APPROVAL)
         return check_approval(self.prefix.tree.read_if_file(path) or b"", f"{path} in the image", self.trust)
+
+    def _loading(self, published: Published) -> Findings:
+        """What the runner and the library have in common is reported once."""
+        manifest, folder = published.manifest, published.folder
+        graph, target = manifest.graph, self.project.target(manifest.target)
+        sealed = [f"{folder}/{name}" for name in published.files if manifest.role(name) == "sdk-library"]
+        problems: dict[str, Problem] = {}
+        not_checked: dict[str, NotChecked] = {}
+        for name in published.binaries.values():
+            logger.info("checking that %s of %s would load", name, graph)
+            vtables = subject_of(published.bundle, name, target).abi.vtables
+            found = check_loading(self.prefix.tree, f"{folder}/{name}", sealed, vtables, manifest.nbg.version)
+            for detail in found.problems:
+                problems.setdefault(detail, Problem(kind="unloadable", path=f"{graph}/{name}", detail=detail))
+            not_checked |= {detail: NotChecked(graph=graph, detail=detail) for detail in found.not_checked}
+        return Findings(list(problems.values()), list(not_checked.values()))
 
     def _require_approval(self, published: Published, target: str, graph: str, digest: str) -> None:
         approval = check_approval(published.files[APPROVAL], APPROVAL, self.trust)

@@ -13,10 +13,10 @@ from npuseal.images import open_image
 from npuseal.images.folder import Folder
 from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
-from npuseal.publish.audit import Auditor, Problem
+from npuseal.publish.audit import Auditor, NotChecked, Problem
 from npuseal.publish.install import Publisher, load_approved, load_trust
 from npuseal.publish.prefix import InstallPrefix, Record
-from npuseal.text import format_facts
+from npuseal.text import format_facts, printable
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +27,14 @@ class Publication:
     current: dict[str, str]  # each graph's folder
     changed: list[str]
     facts: dict[str, str]
+    not_checked: list[NotChecked]
 
     def describe(self) -> str:
         lines = {
             graph: path + ("" if graph in self.changed else " (already there)") for graph, path in self.current.items()
         }
         title = f"Published into {self.image}, and read back" if self.changed else f"Nothing new for {self.image}"
-        return format_facts(title, lines | self.facts)
+        return with_not_checked(format_facts(title, lines | self.facts), self.not_checked)
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,18 @@ class Audit:
     record: Record
     facts: dict[str, str]  # of the image
     problems: list[Problem]
+    not_checked: list[NotChecked]
 
 
 @dataclass(frozen=True)
 class Rollback:
     digest: str  # of the version that is current again
     facts: dict[str, str]  # of the image
+    not_checked: list[NotChecked]
+
+
+def with_not_checked(text: str, not_checked: list[NotChecked]) -> str:
+    return "\n  ".join([text, *(printable(each.describe()) for each in not_checked)])
 
 
 def publish(
@@ -73,9 +80,9 @@ def publish(
         with open_image(file, verity=verity) as image:
             logger.info("publishing into %s", path)
             publisher = Publisher(project, trust, image, prefix)
-            changed = publisher.publish(approved, target, allow_older=allow_older)
+            changed, not_checked = publisher.publish(approved, target, allow_older=allow_older)
             current = {a.approval.graph: publisher.prefix.path(a.approval.graph, a.approval.bundle) for a in approved}
-            return Publication(str(path), current, changed, image.facts())
+            return Publication(str(path), current, changed, image.facts(), not_checked)
 
     if base is None:
         if not path.exists():
@@ -98,8 +105,8 @@ def audit(project: Project, path: Path, *, trust_file: Path | None = None, prefi
         logger.info("auditing %s in %s", prefix, path)
         install_prefix = InstallPrefix.at(image, prefix)
         record, facts = install_prefix.require_record(), image.facts()
-        problems = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
-    return Audit(record, facts, problems)
+        found = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
+    return Audit(record, facts, found.problems, found.not_checked)
 
 
 def rollback(
@@ -107,8 +114,8 @@ def rollback(
 ) -> Rollback:
     """Make a graph's previous version current again, if it still passes an audit."""
     with open_image(path) as image:
-        digest = Publisher(project, load_trust(project, trust_file), image, prefix).rollback(graph)
-        return Rollback(digest, image.facts())
+        digest, not_checked = Publisher(project, load_trust(project, trust_file), image, prefix).rollback(graph)
+        return Rollback(digest, image.facts(), not_checked)
 
 
 def new_image(project: Project, folder: Path, target: str) -> None:

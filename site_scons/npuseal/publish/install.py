@@ -12,7 +12,7 @@ from npuseal.errors import InputError, RefusedError
 from npuseal.images.tree import Image, NewFile, NewLink, Tree
 from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
-from npuseal.publish.audit import Auditor, require_none
+from npuseal.publish.audit import Auditor, Findings, NotChecked, require_none
 from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
 
@@ -62,8 +62,8 @@ class Publisher:
 
     def publish(
         self, bundles: Sequence[Approved], target: str | None = None, *, allow_older: bool = False
-    ) -> list[str]:
-        """Returns the graphs that changed."""
+    ) -> tuple[list[str], list[NotChecked]]:
+        """Returns the graphs that changed, and what could not be checked."""
         prefix = self.prefix
         if len({each.approval.graph for each in bundles}) != len({each.approval.bundle for each in bundles}):
             raise InputError("two of these bundles are for one graph", "Only one can be current; publish that one.")
@@ -83,21 +83,21 @@ class Publisher:
             graphs[name] = Versions(published=tuple(sorted({*published, digest})), history=(*history, digest))
             changes[prefix.path(name, "current")] = NewLink(digest)
         wanted = {each.approval.graph: each.approval.bundle for each in bundles}
-        self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
-        return [name for name in wanted if graphs[name] != record.graphs.get(name)]
+        not_checked = self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
+        return [name for name in wanted if graphs[name] != record.graphs.get(name)], not_checked
 
-    def rollback(self, graph: str) -> str:
-        """Returns the digest that is current again."""
+    def rollback(self, graph: str) -> tuple[str, list[NotChecked]]:
+        """Returns the digest that is current again, and what could not be checked."""
         record = self.prefix.require_record()
         if len(history := self.prefix.versions(graph).history) < 2:
             raise RefusedError(f"{graph} has no earlier version in this image")
         versions = Versions(published=record.graphs[graph].published, history=history[:-1])
         logger.info("rolling %s back to %s", graph, versions.current)
         link = {self.prefix.path(graph, "current"): NewLink(versions.current)}
-        self._commit(
+        not_checked = self._commit(
             Record(target=record.target, graphs=record.graphs | {graph: versions}), link, {graph: versions.current}
         )
-        return versions.current
+        return versions.current, not_checked
 
     def _record_for(self, bundles: Sequence[Approved], target: str | None) -> Record:
         prefix = self.prefix
@@ -142,16 +142,20 @@ class Publisher:
             f"{folder}/{name}": NewFile(contents[name], mode) for name, mode in shipped_modes(bundle.manifest).items()
         }
 
-    def _commit(self, record: Record, changes: Mapping[str, NewFile | NewLink], current: Mapping[str, str]) -> None:
-        prefix = self.prefix
+    def _commit(
+        self, record: Record, changes: Mapping[str, NewFile | NewLink], current: Mapping[str, str]
+    ) -> list[NotChecked]:
+        prefix, found = self.prefix, Findings()
 
         def accept(tree: Tree) -> None:
             auditor = Auditor(self.project, self.trust, InstallPrefix(tree, prefix.folder))
+            failing = []
             for graph, digest in current.items():
-                problems = auditor.version(record.target, graph, digest, is_current=True)
+                found.extend(version := auditor.version(record.target, graph, digest, is_current=True))
+                failing += [graph] if version.problems else []
                 if (link := tree.find(path := prefix.path(graph, "current"))) is None or link.target != digest:
                     raise RefusedError(f"{path} was changed by hand", "Run `npuseal audit`.")
-                require_none(problems, f"{graph} would not work in this image", "Nothing was changed.")
+            require_none(found.problems, f"{', '.join(failing)} would not work in this image", "Nothing was changed.")
 
         for graph in current:  # or a write could follow a link out of the image
             if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
@@ -167,3 +171,4 @@ class Publisher:
             self.image.commit(prefix.folder, {}, accept)
         else:
             accept(self.image)
+        return found.not_checked

@@ -80,7 +80,8 @@ class ProgramBuilder:
         return self.link(source, plan.weights, parts, ["-pie"])
 
     def runner(self, graph: Graph, nbg: Bytes) -> Program:
-        return self.link(_runner_source(graph, nbg), b"", ["run", "process", *self._running_parts], ["-pie"])
+        flags = ["-pie", *self._run_path("$ORIGIN/../lib")]
+        return self.link(_runner_source(graph, nbg), b"", ["run", "process", *self._running_parts], flags)
 
     def library(self, graph: Graph, nbg: Bytes, arithmetic: Arithmetic | None = None) -> Program:
         """Its functions have the graph's name, so that one application can use several graphs."""
@@ -88,6 +89,7 @@ class ProgramBuilder:
         flags = [
             *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
             *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
+            *self._run_path("$ORIGIN"),
         ]
         exports = {"exports": f"{{ global: {''.join(f'{prefix}_{name}; ' for name in EXPORTS)}local: *; }};".encode()}
         parts = ["library", *self._running_parts]
@@ -150,6 +152,10 @@ class ProgramBuilder:
     @property
     def _headers(self) -> dict[str, Path]:
         return {"src": SOURCES, "sdk": self.sdk.include}
+
+    def _run_path(self, folder: str) -> list[str]:
+        """To the sealed libraries. Unlike a RUNPATH, an RPATH serves their needs too, and beats LD_LIBRARY_PATH."""
+        return [f"-Wl,--disable-new-dtags,-rpath,{folder}"] if self.running_libraries else []
 
     def _compile_once(self, name: str, source: bytes, stage: str) -> Path:
         def build(folder: Path) -> None:

@@ -1,8 +1,10 @@
 """How a binary was built."""
 
+import re
 import struct
 from collections.abc import Iterator
 
+from npuseal.policy.code.listing import MAX_CODE_BYTES, disassemble
 from npuseal.policy.elf import Elf
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject
@@ -10,6 +12,12 @@ from npuseal.policy.rule import Rule, Subject
 DF_TEXTREL, DF_BIND_NOW, DF_1_NOW = 0x4, 0x8, 0x1
 AARCH64_FEATURES = 0xC0000000
 FEATURE_BITS = {"bti": 1, "pac": 2}
+# An address on the stack is copied to an ordinary register, or is indexed by one.
+STACK_ADDRESS = re.compile(r"^(add|sub|mov)s? (?!sp|x29)\w+, .*\b(sp|x29)\b|\[(sp|x29), [wx]")
+START_BYTES = 64  # of `_start`, which hands the kernel's stack to the C library
+# FORTIFY replaces every call to these. It replaces the others only where a buffer's size is known and may be exceeded.
+ALWAYS_FORTIFIED = re.compile(r"v?(f|d|as|w|fw)?printf|v?syslog|longjmp")
+OWN_RUN_PATHS = ("$ORIGIN", "$ORIGIN/../lib")  # a bundle's lib/, from its library and from its runner
 
 
 class Pie(Rule):
@@ -63,13 +71,33 @@ def binds_now(elf: Elf) -> bool:
 class StackProtector(Rule):
     id = "stack-protector"
     proves = "It imports `__stack_chk_fail` or `__stack_chk_guard`, so some function checks a stack canary."
-    cannot_see = "Which functions do. A static program is undecided."
-    fix = "Compile with -fstack-protector-strong, or -fstack-protector-all if no function has an array."
+    cannot_see = (
+        "Which functions do. A static program is undecided. It does not apply to AArch64 code that never takes an "
+        "address on the stack."
+    )
+    fix = (
+        "If the stack protector is off, turn it on (-fstack-protector-strong). If it is on, no function has a buffer "
+        "for it to guard: waive this rule."
+    )
 
     def check(self, subject: Subject) -> Iterator[Finding]:
         names = {*subject.imported_names(), *(symbol.name for symbol in subject.elf.symbols)}
         if not names & {"__stack_chk_fail", "__stack_chk_guard"}:
+            if not _may_have_stack_buffers(subject.elf):
+                raise NotApplicableError("no function has a buffer on the stack for a canary to guard")
             yield Finding(message="it uses neither __stack_chk_fail nor __stack_chk_guard")
+
+
+def _may_have_stack_buffers(elf: Elf) -> bool:
+    segments = [segment for segment in elf.segments_of("PT_LOAD") if segment.is_executable]
+    if elf.machine != "AArch64" or sum(segment.file_size for segment in segments) > MAX_CODE_BYTES:
+        return True
+    start = range(elf.entry, elf.entry + START_BYTES) if elf.interpreter else ()
+    return any(
+        each.address not in start and STACK_ADDRESS.search(str(each))
+        for s in segments
+        for each in disassemble(bytes(elf.data[s.offset : s.offset + s.file_size]), s.address)
+    )
 
 
 class Fortify(Rule):
@@ -87,16 +115,25 @@ class Fortify(Rule):
                 raise NotApplicableError("it calls nothing that can be fortified")
             yield Finding(message=f"it calls only the unchecked forms of {', '.join(plain)}")
 
+    def fix_for(self, subject: Subject) -> str:
+        if any(ALWAYS_FORTIFIED.fullmatch(symbol.name) for symbol in subject.elf.imports):
+            return self.fix
+        return (
+            "FORTIFY leaves such calls alone where a buffer's size is unknown, or they are safe. If it is on, it "
+            "found nothing to protect: waive this rule. If it is off, turn it on."
+        )
+
 
 class NoRpath(Rule):
     id = "no-rpath"
-    proves = "It has no RPATH or RUNPATH."
+    proves = "It has no RPATH or RUNPATH. A graph's runner and library may name the `lib/` of their own bundle."
     cannot_see = "LD_LIBRARY_PATH and the device's loader configuration."
     fix = "Link without -rpath."
 
     def check(self, subject: Subject) -> Iterator[Finding]:
         for path in subject.elf.search_paths:
-            yield Finding(message=f"it looks for libraries in {path!r}")
+            if subject.graph is None or path not in OWN_RUN_PATHS:
+                yield Finding(message=f"it looks for libraries in {path!r}")
 
 
 class NoWritableCode(Rule):

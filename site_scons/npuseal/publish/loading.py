@@ -1,0 +1,45 @@
+"""Hold a published binary against the libraries that the loader would give it."""
+
+import posixpath
+from collections.abc import Collection, Mapping
+
+from npuseal.bundle.libraries import TIM_VX
+from npuseal.images.tree import Tree
+from npuseal.policy.driver import Compatibility, check_compatibility
+from npuseal.policy.elf import Elf, parse_elf
+from npuseal.publish.linking import Linkage, Loaded
+
+DRIVER_NAMES = ("libOpenVX.so.1", "libOpenVX.so")
+
+
+def check_loading(
+    tree: Tree, path: str, sealed: Collection[str], vtables: Mapping[str, int], nbg_version: int
+) -> Compatibility:
+    """`sealed` has the paths of the libraries that were published with the binary at `path`."""
+    program = parse_elf(tree.read(path), path)
+    # Binaries that were sealed before they had a run path have always been started with LD_LIBRARY_PATH.
+    library_path = [] if program.search_paths else sorted({posixpath.dirname(each) for each in sealed})
+    assumed = [
+        f"whether LD_LIBRARY_PATH will be set to {folder}: this bundle has no run path; build it again to get one"
+        for folder in library_path
+    ]
+    linkage = Linkage(tree, path, library_path)
+    displaced = [
+        f"{library.path} would be loaded in place of the sealed {name}; relink what needs it without a run path"
+        for name, library in linkage.libraries.items()
+        if name in map(posixpath.basename, sealed) and tree.resolve(library.path) not in sealed
+    ]
+    tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), _elf(_driver(linkage))
+    suited = check_compatibility(tim_vx, driver, vtables if TIM_VX in program.needed else None, nbg_version)
+    return Compatibility((*linkage.problems, *displaced), (*assumed, *linkage.not_checked)) + suited
+
+
+def _driver(linkage: Linkage) -> Loaded | None:
+    """If a library is missing, it may be the one that leads to the driver; that is judged all the same."""
+    loaded = (each for name, each in linkage.libraries.items() if name.startswith(DRIVER_NAMES))
+    unreached = () if linkage.is_complete else filter(None, map(linkage.find, DRIVER_NAMES))
+    return next(loaded, None) or next(iter(unreached), None)
+
+
+def _elf(library: Loaded | None) -> Elf | None:
+    return library.elf if library else None
