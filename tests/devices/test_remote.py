@@ -1,4 +1,4 @@
-"""Live devices, through a real adbd and a real sshd. Small shell scripts play the programs that misbehave."""
+"""Live devices, through a real adbd, sshd and Dropbear. Small shell scripts play the programs that misbehave."""
 
 # ruff: noqa: F811 - fixtures are imported
 
@@ -23,10 +23,11 @@ from npuseal.sandbox import Limits
 from npuseal.schema import sha256
 from npuseal.tools import Tool, require
 from projects import REPOSITORY
-from standins import PARAMETERS, PROFILE, SSH_PORT, URLS, no_vsock, standin, standin_root, target  # noqa: F401
+from standins import DROPBEAR, PARAMETERS, PROFILE, SSH_PORT, URLS, age_adbd, no_vsock, standin, standin_root, target  # noqa: F401
 
 both = pytest.mark.parametrize("url", URLS.values(), ids=URLS)
-ADB, SSH = URLS["adb"], URLS["ssh"]
+ADB, SSH, OLD_ADB = URLS["adb"], URLS["ssh"], "old adb"
+every = pytest.mark.parametrize("url", [ADB, SSH, OLD_ADB, DROPBEAR], ids=[*URLS, "old-adb", "dropbear"])
 COUNT = "echo attempt >>/var/attempts; "
 # The server's process for this connection is the nearest ancestor that is no shell.
 CUT = 'p=$PPID; while [ "$(cat /proc/$p/comm)" = sh ]; do p=$(cut -d" " -f4 /proc/$p/stat); done; kill -9 $p; '
@@ -42,7 +43,12 @@ class Bench:
         self.board, self.folder = board, folder
 
     def call(self, function, url=ADB, to=None):
-        return self.board.call(lambda: function(connect(url, to or target(), self.folder)))
+        def in_child():
+            if url == OLD_ADB:
+                age_adbd()
+            return function(connect(ADB if url == OLD_ADB else url, to or target(), self.folder))
+
+        return self.board.call(in_child)
 
     def execute(self, task, url=ADB, to=None):
         return self.call(lambda device: device.execute(task), url, to)
@@ -86,7 +92,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-@both
+@every
 def test_a_run_carries_bytes_and_words_unchanged_and_removes_only_its_own(bench, url):
     bench.board.write("tmp/theirs", "")
     word, data = "a b'; echo $(id) \"\n*", bytes(range(256)) * 4096
@@ -100,6 +106,33 @@ def test_a_run_carries_bytes_and_words_unchanged_and_removes_only_its_own(bench,
     assert record["staged"]["lib/libsdk.so"] == sha256(b"sdk")
     assert record["temperature"] == {"before": {"thermal_zone0 npu": 41.5}, "after": {"thermal_zone0 npu": 41.5}}
     assert bench.left == ["theirs"]
+
+
+@pytest.mark.parametrize("url", [OLD_ADB, DROPBEAR], ids=["old-adb", "dropbear"])
+def test_files_arrive_without_head_c(bench, url):
+    bench.board.write("bin/head", '#!/bin/sh\n[ "$1" != -c ] && exec busybox head "$@"')
+    data = np.random.default_rng(0).bytes(3_000_001)
+    outcome = bench.execute(script("cat stage/empty -", files={"empty": b""}, stdin=data), url)
+    assert outcome.stdout == data
+
+
+def test_an_old_adbd_without_stty_says_so(bench):
+    (bench.board.root / "bin/stty").unlink()
+    assert "stty: not found" in bench.fails(script(COUNT), OLD_ADB, kind=BlockedError)["error"]
+
+
+def test_the_driver_is_found_where_vendors_put_it(bench):
+    (bench.board.root / "usr/lib/libGAL.so").unlink()
+    bench.board.write("vendor/lib/libGAL.so", "\0$VERSION$6.4.11.p2:745085$\0")
+    bench.board.write("var/kernel.log", "[    2.8] Galcore version 6.4.11.p2.745085\n")
+    bench.board.write("etc/profile.d/npu.sh", 'export VIVANTE_SDK_DIR="/opt/npu"\n')
+    bench.board.write("opt/npu/include/CL/cl_viv_vx_ext.h", "")
+    outcome = bench.execute(task := script("echo $VIVANTE_SDK_DIR"))
+    seen = outcome.record["before"]
+    assert (seen["driver_version"], seen["library_version"]) == ("6.4.11.p2.745085", "6.4.11.p2:745085")
+    assert (outcome.stdout, seen["alerts"]) == (b"/opt/npu\n", [])
+    assert "/vendor/lib/libGAL.so" in seen["libraries"]
+    assert bench.execute(task, to=target(PROFILE + 'environment.VIVANTE_SDK_DIR = "/ours"')).stdout == b"/ours\n"
 
 
 def test_each_preflight_refusal_fires_before_anything_is_staged(bench):
@@ -169,7 +202,7 @@ def test_the_stand_in_never_passes_as_hardware(bench, url):
     assert contents(bench.board.root) == before
 
 
-@both
+@every
 def test_a_lost_connection_is_recorded_and_nothing_reconnects(bench, url):
     record = bench.fails(script(f"{COUNT}{CUT}exec sleep 600"), url, kind=BlockedError)
     assert "connection was lost" in record["error"]
@@ -177,11 +210,11 @@ def test_a_lost_connection_is_recorded_and_nothing_reconnects(bench, url):
     assert (record["left"], bench.left) == (["/tmp/npuseal-work"], ["npuseal-work"])
     status = bench.board.root / "tmp/npuseal-work/status"
     wait_for(lambda: status.exists() and status.read_text() == "137\n")
-    other = SSH if url == ADB else ADB
+    other = SSH if url in {ADB, OLD_ADB} else ADB
     assert "/tmp/npuseal-work exists" in bench.fails(script(COUNT), other)["error"]
 
 
-@both
+@every
 def test_a_hang_ends_at_the_wall_time_limit_with_the_program_gone(bench, url):
     text = f"{COUNT}echo $$; trap '' HUP TERM; exec sleep 600"
     outcome = bench.execute(script(text, limits={"wall_seconds": 1}), url)
@@ -245,7 +278,7 @@ def test_limits_hold_on_the_device(bench):
     assert bench.left == []
 
 
-@both
+@every
 def test_start_streams_frames_and_nothing_else(bench, url):
     frames = [bytes([n]) + bytes(range(256)) for n in range(50)]
 
@@ -274,7 +307,7 @@ def test_a_stream_whose_caller_fails_is_still_ended_and_recorded(bench):
     assert ([record["verdict"] for record in bench.records], bench.left) == (["interrupted"], [])
 
 
-@both
+@every
 def test_a_connection_lost_in_a_stream_is_a_failure(bench, url):
     def listen(device):
         with device.start(script(f"read _; {CUT}exec cat")) as channel:

@@ -1,4 +1,4 @@
-"""A stand-in for a board: a real adbd and a real sshd, in a root file system that holds the virtual device.
+"""A stand-in for a board: a real adbd, sshd and Dropbear, in a root file system that holds the virtual device.
 
 The servers, the adb server and every client share a network namespace that has only its own loopback. /sys, the
 kernel's log and /dev/galcore are plain files and a link, which a test may change. To use it:
@@ -34,8 +34,10 @@ from npuseal.tools import Tool, require
 from projects import REPOSITORY, Folder
 
 SERVERS = home() / "standins"  # .ci/standins unpacks them
-ADB_SERVER_PORT, ADBD_PORT, SSH_PORT = 6037, 6555, 6022
+LIBRARIES = f"{SERVERS}/usr/lib/x86_64-linux-gnu:{SERVERS}/usr/lib/x86_64-linux-gnu/android"
+ADB_SERVER_PORT, ADBD_PORT, SSH_PORT, DROPBEAR_PORT = 6037, 6555, 6022, 6023
 URLS = {"adb": f"adb://127.0.0.1:{ADBD_PORT}", "ssh": "ssh://board"}
+DROPBEAR = f"ssh://board:{DROPBEAR_PORT}"
 PARAMETERS = "sys/module/galcore/parameters"
 PROFILE = """
 [device]
@@ -81,6 +83,16 @@ def no_vsock():
         (answer, 0, 0, allow),
     ]
     return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def age_adbd():
+    """For this process, adbd is as before Android 5: it refuses `exec:`, and its `shell:` is a cooked terminal."""
+    send = adbutils.AdbConnection.send_command
+
+    def old(connection, command):
+        send(connection, re.sub(r"^shell:", "shell,pty:", re.sub(r"^exec:", "unknown:", command)))
+
+    adbutils.AdbConnection.send_command = old
 
 
 def target_text(profile=PROFILE):
@@ -151,8 +163,8 @@ class StandIn:
 @pytest.fixture(scope="session")
 def standin_root(tmp_path_factory, context):
     """The file system that each stand-in starts from."""
-    if not SERVERS.is_dir():
-        pytest.skip("adbd and sshd are not unpacked; run .ci/standins")
+    if not (SERVERS / "usr/sbin/dropbear").exists():
+        pytest.skip("adbd, sshd and Dropbear are not unpacked; run .ci/standins")
     if missing := [name for name in ("ssh", "ssh-keygen", "ip", "unshare", "nsenter") if not _which(name)]:
         pytest.skip(f"these programs are not installed: {', '.join(missing)}")
     root = tmp_path_factory.mktemp("standin") / "root"
@@ -161,7 +173,7 @@ def standin_root(tmp_path_factory, context):
         (root / folder).mkdir(exist_ok=True)
     if subprocess.run(["unshare", "-Urm", "mount", "-t", "binfmt_misc", "none", root / "tmp"], check=False).returncode:
         pytest.skip("a private binfmt_misc needs user namespaces and Linux 6.7")
-    for program in ("bin/busybox", "usr/sbin/adbd", "usr/sbin/sshd"):
+    for program in ("bin/busybox", "usr/sbin/adbd", "usr/sbin/sshd", "usr/sbin/dropbear"):
         _install(SERVERS / program, root)
     for name in set(subprocess.check_output([root / "bin/busybox", "--list"], text=True).split()) - {"busybox"}:
         (root / "bin" / name).symlink_to("busybox")
@@ -170,6 +182,11 @@ def standin_root(tmp_path_factory, context):
     for name, content in FILES.items():
         put(root / name, content)
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / "etc/key"], check=True)
+    convert = [SERVERS / "usr/bin/dropbearconvert", "openssh", "dropbear", root / "etc/key", root / "etc/dropbear_key"]
+    subprocess.run(convert, env={"LD_LIBRARY_PATH": LIBRARIES}, capture_output=True, check=True)
+    put(root / ".ssh/authorized_keys", (root / "etc/key.pub").read_text())
+    for path in (root, root / ".ssh"):  # Dropbear trusts no key that a group could have written
+        path.chmod(0o755)
     for name in ("null", "full", "urandom", "pts", "ptmx"):
         (root / "dev" / name).symlink_to(f"../nodes/{name}")
     (root / "dev/galcore").symlink_to("full")
@@ -186,7 +203,10 @@ def standin(standin_root, tmp_path_factory, context):
 def started(template, simulator, folder):
     root = shutil.copytree(template, folder / "root", symlinks=True, copy_function=os.link)
     (folder / "filter").write_bytes(no_vsock())
-    put(folder / "known_hosts", f"[127.0.0.1]:{SSH_PORT} {(root / 'etc/key.pub').read_text()}")
+    put(
+        folder / "known_hosts",
+        f"[127.0.0.1]:{SSH_PORT},[127.0.0.1]:{DROPBEAR_PORT} {(root / 'etc/key.pub').read_text()}",
+    )
     put(
         folder / "ssh_config",
         f'Host board\nHostName 127.0.0.1\nPort {SSH_PORT}\nUser user\nHost *\nIdentityFile "{root}/etc/key"\n'
@@ -199,13 +219,14 @@ def started(template, simulator, folder):
         "ANDROID_ADB_SERVER_HOST": "127.0.0.1",
         "ANDROID_ADB_SERVER_PORT": str(ADB_SERVER_PORT),
     }
+    dropbear = f"/bin/dropbear -F -E -s -P /dev/null -r /etc/dropbear_key -p 127.0.0.1:{DROPBEAR_PORT}"
     board = [
         *(require(Tool.QEMU_BUBBLEWRAP) / "bin/bwrap", "--unshare-user", "--uid", 1000, "--gid", 1000),
         *("--unshare-pid", "--as-pid-1", "--cap-drop", "ALL", "--die-with-parent", "--seccomp", 9),
         *("--clearenv", "--setenv", "PATH", "/bin", "--setenv", "ADBD_PORT", ADBD_PORT),
         *("--bind", root, "/", "--ro-bind", simulator, "/simulator", "--proc", "/proc"),
         *("--dev", "/nodes"),  # /dev only links to them, so that a test can change it
-        *("/bin/sh", "-c", "/bin/adbd & /bin/sshd -D -e -f /etc/sshd_config & wait"),
+        *("/bin/sh", "-c", f"/bin/adbd & /bin/sshd -D -e -f /etc/sshd_config & {dropbear} & wait"),
     ]
     adb = [Path(adbutils.__file__).parent / "binaries/adb", "-L", f"tcp:{ADB_SERVER_PORT}", "nodaemon", "server"]
     # When its input closes, this shell ends, and with it everything in its PID namespace.
@@ -230,7 +251,7 @@ def started(template, simulator, folder):
 
 def _attach():
     deadline = time.monotonic() + 60
-    for port in (ADB_SERVER_PORT, ADBD_PORT, SSH_PORT):
+    for port in (ADB_SERVER_PORT, ADBD_PORT, SSH_PORT, DROPBEAR_PORT):
         while f":{port:04X} " not in Path("/proc/self/net/tcp").read_text() + Path("/proc/self/net/tcp6").read_text():
             if time.monotonic() > deadline:
                 return False
@@ -244,8 +265,7 @@ def _which(name):
 
 def _install(program, root):
     """An x86-64 program and its libraries."""
-    libraries = SERVERS / "usr/lib/x86_64-linux-gnu"
-    env = os.environ | {"LD_LIBRARY_PATH": f"{libraries}:{libraries}/android"}
+    env = os.environ | {"LD_LIBRARY_PATH": LIBRARIES}
     listing = subprocess.check_output(["ldd", program], env=env, text=True)
     assert "not found" not in listing, listing
     shutil.copy(program, root / "bin")

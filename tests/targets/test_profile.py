@@ -28,7 +28,7 @@ BOARD = Survey(
     libraries={"/usr/lib/libGAL.so": "a" * 64},
     alerts=("old", "older"),
 )
-KEYS = ("machine", "kernel", "user", "node", "temperature", "free", "marker", "log_line", "log", "driver", "library")
+KEYS = ("machine", "kernel", "user", "node", "temperature", "free", "marker", "sdk_dir", "log", "driver", "library")
 
 
 def checks(problems):

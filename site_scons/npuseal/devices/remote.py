@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,8 @@ class RemoteDevice:
         }
         with self._recording(record), self._turn(record):
             before = self._before(workspace, record)
+            if before.sdk_dir:
+                workspace = replace(workspace, environment={"VIVANTE_SDK_DIR": before.sdk_dir, **workspace.environment})
             record["stage"] = "stage"
             logger.info("staging %d files on %s", len(task.files), self.url)
             workspace.make()

@@ -7,7 +7,7 @@ say() { printf '%s\t%s\t%s\n' "$1" "$2" "$3"; }
 text() { [ -r "$1" ] && tr -d '\000' <"$1" | tr '\n' ' '; }
 hashed() { sum=$(sha256sum <"$1") && say library "$1" "${sum%% *}"; }
 
-for tool in cat chmod dd df env find grep head id ls mkdir mkfifo rm sha256sum sleep tr uname; do
+for tool in cat chmod dd df env find grep head id ls mkdir mkfifo rm sha256sum sleep tr uname wc; do
   command -v "$tool" >/dev/null || say missing "$tool"
 done
 say machine '' "$(uname -m)"
@@ -39,14 +39,11 @@ for file in "/sys/module/$module/parameters"/*; do
 done
 say driver '' "$(text /sys/kernel/debug/gc/version)"
 say driver '' "$(text "/sys/module/$module/version")"
-if log=$(dmesg); then
-  say log
-  alarming='oops|panic|BUG:|WARNING:|call trace|out of memory|unable to handle|hung task|blocked for more'
-  npu="($module|npu|gpu).*(hang|hung|fault|error|fail|timeout|recover|reset|exception)"
-  printf '%s\n' "$log" | grep -iE "$alarming|$npu|$module version" | while read -r line; do
-    say log_line '' "$line"
-  done
-fi
+# Only a login shell would have read the profile that sets this variable.
+for folder in "$VIVANTE_SDK_DIR" $(grep -h '^[^#]*VIVANTE_SDK_DIR=' /etc/profile /etc/profile.d/* | tr -d "\"'") /usr /vendor; do
+  folder=${folder##*=}
+  [ -n "$folder" ] && [ -f "$folder/include/CL/cl_viv_vx_ext.h" ] && say sdk_dir '' "$folder"
+done
 
 [ -e /simulator/bin/server ] && say simulator /simulator/bin/server
 for folder in $folders; do
@@ -64,4 +61,8 @@ done
 for file in $asked; do
   { [ -e "$file" ] || [ -L "$file" ]; } && say present "$file"
 done
-true
+# The rest of the reply is the kernel's log.
+if log=$(dmesg); then
+  say log
+  printf '%s\n' "$log"
+fi

@@ -51,7 +51,9 @@ class Transport(ABC):
         """The script's input and output, less whatever the login printed first."""
         logger.debug("on %s: %s", self.url, script)
         marker = f"npuseal-{os.urandom(8).hex()}\n"
-        with self._open(shlex.join(["exec", "sh", "-c", f"exec 2>/dev/null; echo {marker}{script}"])) as link:
+        # An old adbd takes no command over 4 KiB, so the script goes as input. One that is cut short never runs.
+        reader = f'while IFS= read -r l; do [ "$l" != {marker.strip()} ] || {{ eval "$s"; exit; }}; s="$s$l\n"; done'
+        with self._open(shlex.join(["exec", "sh", "-c", f"exec 2>/dev/null; echo {marker}s=; {reader}"])) as link:
             greeting = b""
             while not greeting.endswith(marker.encode()):
                 self._wait(link, select.POLLIN, TIMEOUT_SECONDS)
@@ -59,6 +61,10 @@ class Transport(ABC):
                 if not byte or len(greeting) > MAX_GREETING_BYTES:
                     raise self.lost(f"its shell did not start {greeting[-200:].decode(errors='replace')}".strip())
                 greeting += byte
+            with contextlib.suppress(OSError):  # the next read tells why
+                link.settimeout(TIMEOUT_SECONDS)
+                link.sendall(f"{script}\n{marker}".encode(errors="surrogateescape"))
+                link.settimeout(None)
             yield link
 
     def run(self, script: str, data: Bytes = b"", timeout: float = TIMEOUT_SECONDS) -> bytes:
@@ -108,21 +114,34 @@ class Adb(Transport):
 
     def __init__(self, serial: str) -> None:
         self.url, self.serial = f"adb://{serial}", serial
+        self._has_exec = True
 
     @contextlib.contextmanager
     def _open(self, command: str) -> Iterator[socket.socket]:
         import adbutils
 
         with contextlib.ExitStack() as stack:
-            try:
+
+            def request(service: str) -> socket.socket:
                 device = adbutils.AdbClient(socket_timeout=TIMEOUT_SECONDS).device(self.serial)
                 connection = stack.enter_context(device.open_transport(timeout=TIMEOUT_SECONDS))
-                connection.send_command(f"exec:{command}")  # `shell:` would rewrite line endings
+                connection.send_command(service)
                 connection.check_okay()
+                return connection.conn
+
+            try:
+                try:
+                    link = request(f"exec:{command}") if self._has_exec else None
+                except adbutils.AdbError as error:
+                    if str(error) != "closed":  # an adbd's answer for a service that it lacks
+                        raise
+                    link, self._has_exec = None, False
+                # Before Android 5 there is only a terminal, which echoes and rewrites what passes until it is made raw.
+                link = link or request(f"shell:stty raw -echo -iexten && {command}")
             except (adbutils.AdbError, OSError, EOFError, ValueError, subprocess.SubprocessError) as error:
                 raise self.lost(str(error)) from None
-            connection.conn.settimeout(None)
-            yield connection.conn
+            link.settimeout(None)
+            yield link
 
 
 class Ssh(Transport):

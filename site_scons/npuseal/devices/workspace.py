@@ -18,6 +18,14 @@ WORK_ROOT = "/tmp/npuseal-work"  # noqa: S108
 STAGE = f"{WORK_ROOT}/stage"
 GRACE_SECONDS = 5
 STAGED_NAME = re.compile(r"(\w[\w.+-]*/)*\w[\w.+-]*")
+# Copies $size bytes of input to $file. Some BusyBoxes lack `head -c`, and their dd counts a short read as a block.
+RECEIVE = """if head -c 1 /dev/null 2>/dev/null; then head -c $size >"$file"; else
+    : >"$file"; had=-1
+    while has=$(($(wc -c <"$file"))) && [ $has -gt $had ] && [ $has -lt $size ]; do
+        had=$has; left=$((size - has)); block=$((left < 4096 ? left : 4096))
+        dd bs=$block count=$((left / block)) >>"$file" 2>/dev/null
+    done
+fi"""
 
 
 @dataclass(frozen=True)
@@ -112,7 +120,9 @@ class Workspace:
 
     def _put(self, path: str, content: Bytes) -> None:
         file, folder = shlex.quote(path), shlex.quote(str(PurePosixPath(path).parent))
-        script = f"mkdir -p {folder} && head -c {len(content)} >{file} && chmod 500 {file} && sha256sum <{file}"
+        script = (
+            f"file={file} size={len(content)}; mkdir -p {folder} && {RECEIVE} && chmod 500 {file} && sha256sum <{file}"
+        )
         self._compare(path, sha256(content), self.transport.run(script, content)[:64].decode(errors="replace"))
 
     def _get(self, path: str) -> bytes:

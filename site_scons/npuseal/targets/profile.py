@@ -18,7 +18,7 @@ Number = Annotated[int, Field(ge=0, strict=True)]
 BaselineField = Literal["serial", "kernel", "minor", "parameters", "libraries"]
 
 DRIVER_LIBRARY = "libGAL.so"  # the one that talks to the kernel
-VERSION_MARKER = re.compile(rb"\$VERSION\$(\d+\.\d+\.\d+[\d.:]*)\$")
+VERSION_MARKER = re.compile(rb"\$VERSION\$(\d+\.\d+\.\d+[\d.:p]*)\$")
 BASELINE_ADVICE = "If the change was meant, run `npuseal device probe` again and review the new pins."
 
 
@@ -69,6 +69,7 @@ class Survey(Model):
     parameters: dict[str, str] = Field(default={})
     driver_version: str | None = None
     library_version: str | None = None
+    sdk_dir: str | None = None  # holds include/CL/cl_viv_vx_ext.h, which the driver's shader compiler reads
     libraries: dict[str, str] = Field(default={})
     present: tuple[str, ...] = ()  # of the paths that were asked about
     alerts: tuple[str, ...] | None = None  # None if the kernel's log cannot be read
