@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from board_libraries import driver_library, tim_vx_library
 from npuseal.devices.device import COMPILE_ROOT, Task
 from npuseal.devices.remote import connect
 from npuseal.errors import BlockedError, RefusedError
@@ -369,6 +370,29 @@ def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, projec
     assert "simulator" in result.stdout
     assert np.load(folder / "out.npy").shape == (20, 481)
     assert not any((standin.root / "tmp").iterdir())
+
+
+def test_probe_and_preflight_read_the_tim_vx_and_the_driver(bench, project, built):
+    with tarfile.open(built.bundle()) as archive:
+        members = {name: archive.extractfile(name).read() for name in ("bin/run", "graph.nb")}
+    task, folder = Task(members, ["bin/run", "qualify"], Limits()), bench.board.folder(project)
+    assert len(bench.execute(task).record["not_checked"]) == 2  # the bridge shows neither
+
+    for path in list(bench.board.root.glob("lib*/libOpenVX*")):
+        path.unlink()
+    bench.board.write("lib64/libtim-vx.so", tim_vx_library(is_new=False))
+    bench.board.write("vendor/lib/libOpenVX.so.1", driver_library(0x1000F))
+    record = bench.fails(task)
+    tim_vx, driver = problems = [f"{each['check']}: {each['message']}" for each in record["problems"]]
+    assert "has the vtables of TIM-VX 1.1.5" in tim_vx
+    assert "up to 0x0001000f, and this NBG is 0x00010020" in driver
+    assert (record["attempts"], bench.left) == (0, [])
+    report = folder.npuseal("device", "probe", ADB, "--target", "standin", "--out", "pins.toml", "--json").stdout
+    assert json.loads(report)["problems"] == problems
+    assert "newest_nbg_version = 0x0001000f" in (folder / "pins.toml").read_text()
+
+    sealed = {"lib/libtim-vx.so": tim_vx_library(), "lib/libOpenVX.so": driver_library(0x10020)}
+    assert bench.execute(Task(members | sealed, task.command, task.limits)).record["attempts"] == 1
 
 
 def test_the_servers_run_under_a_filter_that_refuses_vsock(bench, tmp_path):

@@ -107,7 +107,7 @@ def put(path, content):
     """Stand-ins share their files by hard links, so a file is replaced and never rewritten."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
-    path.write_text(content)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     path.chmod(0o755)
 
 

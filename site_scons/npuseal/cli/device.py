@@ -6,10 +6,9 @@ import click
 
 from npuseal.cli import json_option, print_json
 from npuseal.cli.options import PATH
-from npuseal.devices.probe import probe_device
+from npuseal.devices.probe import Probe, probe_device
 from npuseal.devices.survey import NODE
 from npuseal.project import Project
-from npuseal.targets.profile import Profile, Survey
 from npuseal.text import format_facts, printable
 
 
@@ -32,9 +31,12 @@ def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
     seen, profile, problems = found.seen, found.profile, found.problems
     if as_json:
         pins = profile.model_dump(mode="json", exclude_defaults=True)
-        print_json({"url": url, "origin": seen.origin, "seen": seen.model_dump(), "pins": pins, "problems": problems})
+        report = {"url": url, "origin": seen.origin, "seen": seen.model_dump(), "pins": pins, "problems": problems}
+        read = {"tim_vx": found.tim_vx, "newest_nbg_version": found.newest_nbg_version}
+        print_json(report | read | {"not_checked": found.not_checked})
         return
-    lines = [format_facts(url, _facts(profile, seen)), *(f"A run would be refused. {text}" for text in problems)]
+    lines = [format_facts(url, _facts(found)), *(f"A run would be refused. {text}" for text in problems)]
+    lines += [f"Not checked: {text}" for text in found.not_checked]
     if out:
         place = f"move it to toolchains/targets/{name}.toml" if name else "put it in your target's file"
         lines.append(f"Wrote {out}. Review it, then {place}.")
@@ -43,8 +45,8 @@ def probe(url: str, name: str | None, out: Path | None, as_json: bool) -> None:
     click.echo(printable("\n".join(lines)), err=not out)
 
 
-def _facts(profile: Profile, seen: Survey) -> dict[str, str]:
-    node = seen.node
+def _facts(found: Probe) -> dict[str, str]:
+    profile, seen, node = found.profile, found.seen, found.seen.node
     return {
         "kind": f"the virtual device, not hardware: {seen.virtual_signs[0]}" if seen.virtual_signs else seen.machine,
         "serial": seen.serial or "none found",
@@ -53,6 +55,8 @@ def _facts(profile: Profile, seen: Survey) -> dict[str, str]:
         "held by": ", ".join(seen.holders) or f"no process that user {seen.user} can see",
         "driver": f"{seen.driver_version or 'version unknown'}, {len(seen.parameters)} parameters",
         "libraries": f"{seen.library_version or 'version unknown'}, {len(seen.libraries)} hashed",
+        "NBG versions": f"up to {found.newest_nbg_version:#010x}" if found.newest_nbg_version else "unknown",
+        "TIM-VX": f"the vtables of {found.tim_vx}" if found.tim_vx else "none that can be read",
         "kernel alerts": "the log cannot be read" if seen.alerts is None else str(len(seen.alerts)),
         "temperature": ", ".join(f"{zone}: {value:g} °C" for zone, value in seen.temperature.items()) or "no sensor",
     }

@@ -7,12 +7,17 @@ from pathlib import Path
 import tomlkit
 
 from npuseal import files
+from npuseal.bundle.libraries import TIM_VX
+from npuseal.devices.libraries import DRIVER_NAMES, Libraries
 from npuseal.devices.remote import refuse_stand_in
 from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
+from npuseal.nbg.contract import NEWEST_SIMULATED
+from npuseal.policy.driver import check_compatibility, newest_nbg_version
+from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
-from npuseal.targets.target import Target
+from npuseal.targets.target import Abi, Firmware, Target
 from npuseal.text import format_toml
 
 
@@ -21,6 +26,9 @@ class Probe:
     seen: Survey
     profile: Profile  # with the device's baseline
     problems: list[str]  # why a run would still be refused
+    not_checked: tuple[str, ...]
+    tim_vx: str | None  # the releases that have its vtables
+    newest_nbg_version: int | None
     toml: str
 
 
@@ -36,10 +44,21 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     profile = with_baseline(wanted, seen)
     problems = [f"{problem.check}: {problem.message}" for problem in preflight(profile, seen, {})]
     problems += [f"{name}: the target requires it, and the device shows none" for name in profile.missing_baseline]
+
+    libraries = Libraries(transport, wanted, seen)
+    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*DRIVER_NAMES)
+    vtables = None if target and target.needs_sdk else (target.abi if target else Abi()).vtables
+    suited = check_compatibility(tim_vx, driver, vtables, max(target.nbg_versions) if target else NEWEST_SIMULATED)
+    problems += [f"libraries: {message}" for message in suited.problems]
+    layout, newest = vtables_of(tim_vx) if tim_vx else None, newest_nbg_version(driver) if driver else None
+    if target and newest:  # so that builds warn of this device's driver, and not of the usual one
+        firmware = Firmware(driver=seen.library_version or "the one that was probed", newest_nbg_version=newest)
+        target = target.model_copy(update={"firmware": firmware})
+
     toml = format_baseline(transport.url, target, profile, seen)
     if out:
         files.write(out, toml.encode())
-    return Probe(seen, profile, problems, toml)
+    return Probe(seen, profile, problems, suited.not_checked, release_of(layout) if layout else None, newest, toml)
 
 
 def format_baseline(url: str, target: Target | None, profile: Profile, seen: Survey) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 from npuseal import files
 from npuseal.devices.device import Device, Task
+from npuseal.devices.libraries import Libraries
 from npuseal.devices.survey import survey
 from npuseal.devices.transport import LostError, Transport, transport_for
 from npuseal.devices.workspace import Workspace
@@ -135,6 +136,9 @@ class RemoteDevice:
                 f"and move it to toolchains/targets/{name}.toml in your project.",
             )
         problems = list(preflight(profile, seen, task.files))
+        suited = Libraries(self.transport, profile, seen).check(task, self.target.abi.vtables)
+        problems += [Problem("libraries", message) for message in suited.problems]
+        record["not_checked"] = list(suited.not_checked)
         if self._origin != seen.origin:
             problems.append(Problem("origin", f"was {self._origin}, is {seen.origin}"))
         hint = "Another run is using the device, or one was cut short. If none is running, remove that folder."

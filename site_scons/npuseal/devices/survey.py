@@ -32,13 +32,12 @@ LIBRARY_FOLDERS = (
 def survey(transport: Transport, profile: Profile, paths: Iterable[str] = ()) -> Survey:
     """`paths` are looked for, besides those that the profile names."""
     logger.info("reading the state of %s", transport.url)
-    own_folders = filter(None, profile.environment.get("LD_LIBRARY_PATH", "").split(":"))
     settings = {
         "node": profile.node or NODE,
         "module": profile.module,
         "asked": "\n".join([*profile.absent, *paths]),
         "libraries": "\n".join(profile.libraries),
-        "folders": "\n".join([*own_folders, *LIBRARY_FOLDERS]),
+        "folders": "\n".join([*profile.library_path, *LIBRARY_FOLDERS]),
     }
     assignments = "".join(f"{name}={shlex.quote(value)}\n" for name, value in settings.items())
     output = transport.run(f"exec 2>/dev/null\n{assignments}{SCRIPT.read_text()}")

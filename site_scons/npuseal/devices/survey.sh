@@ -50,6 +50,7 @@ for folder in $folders; do
   for name in GAL OpenVX OpenVXU VSC ArchModelSw NNArchPerf CLC ovxlib tim-vx; do
     [ -f "$folder/lib$name.so" ] && hashed "$folder/lib$name.so"
   done
+  [ -f "$folder/libOpenVX.so.1" ] && hashed "$folder/libOpenVX.so.1"
   [ -f "$folder/libGAL.so" ] && say marker '' "$(tr '\000' '\n' <"$folder/libGAL.so" | grep -F '$VERSION$' | head -n 1)"
   [ -e "$folder/libEmulator.so" ] && say simulator "$folder/libEmulator.so"
   grep -qF /simulator/bin/server "$folder/libtim-vx.so" && say simulator "$folder/libtim-vx.so"

@@ -13,6 +13,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import cast
 
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.schema import Bytes
@@ -127,7 +128,7 @@ class Adb(Transport):
                 connection = stack.enter_context(device.open_transport(timeout=TIMEOUT_SECONDS))
                 connection.send_command(service)
                 connection.check_okay()
-                return connection.conn
+                return cast("socket.socket", connection.conn)
 
             try:
                 try:

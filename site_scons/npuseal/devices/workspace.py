@@ -120,9 +120,8 @@ class Workspace:
 
     def _put(self, path: str, content: Bytes) -> None:
         file, folder = shlex.quote(path), shlex.quote(str(PurePosixPath(path).parent))
-        script = (
-            f"file={file} size={len(content)}; mkdir -p {folder} && {RECEIVE} && chmod 500 {file} && sha256sum <{file}"
-        )
+        script = f"""file={file} size={len(content)}
+            mkdir -p {folder} && {RECEIVE} && chmod 500 {file} && sha256sum <{file}"""
         self._compare(path, sha256(content), self.transport.run(script, content)[:64].decode(errors="replace"))
 
     def _get(self, path: str) -> bytes:

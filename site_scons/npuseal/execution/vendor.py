@@ -13,6 +13,7 @@ from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import Graph
+from npuseal.nbg.contract import NEWEST_SIMULATED
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
@@ -21,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
-NEWEST_SIMULATED = 0x00010020  # the NBG version that the simulator writes; it loads older ones too
 
 
 class UnknownChipError(BlockedError):

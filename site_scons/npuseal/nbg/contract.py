@@ -10,6 +10,7 @@ from npuseal.graph.model import DType, Graph, Tensor
 from npuseal.schema import Bytes
 from npuseal.targets.target import Origin, Target
 
+NEWEST_SIMULATED = 0x00010020  # the NBG version that the simulator writes; it loads older ones too
 SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
 
 

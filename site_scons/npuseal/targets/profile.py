@@ -30,7 +30,7 @@ class Profile(Model):
     exclusive: bool = False  # no other process may hold the node
     needs_kernel_log: bool = False
     absent: tuple[DevicePath, ...] = ()  # files that must not exist; nor may a staged file have one of their names
-    environment: dict[Variable, Setting] = Field(default={})  # a program inherits nothing
+    environment: dict[Variable, Setting] = Field(default={})  # a program inherits nothing but VIVANTE_SDK_DIR
     required: tuple[BaselineField, ...] = ()  # nothing runs until these have values
     serial: str | None = None
     kernel: str | None = None
@@ -40,6 +40,10 @@ class Profile(Model):
     def forbids(self, name: str) -> bool:
         """Whether a library of this name may not be brought to the device."""
         return _plain_name(name) in map(_plain_name, self.absent)
+
+    @property
+    def library_path(self) -> list[str]:
+        return [folder for folder in self.environment.get("LD_LIBRARY_PATH", "").split(":") if folder]
 
     @property
     def missing_baseline(self) -> list[BaselineField]:
