@@ -1,4 +1,4 @@
-"""npuseal's model of the loader, beside glibc's own under QEMU."""
+"""npuseal's model of the loader, beside glibc's own under QEMU, and what publishing makes of it."""
 
 import functools
 import shutil
@@ -7,8 +7,10 @@ import subprocess
 import pytest
 
 from binaries import CROSS
+from board_libraries import driver_library
 from npuseal.images.folder import Folder
 from npuseal.publish.linking import Linkage
+from npuseal.publish.loading import check_loading
 
 MAIN = "int f(void); int main(void) { return f(); }"
 PLAIN = "int f(void) { return 0; }"
@@ -123,3 +125,30 @@ def test_a_configured_folder_is_reached_only_through_the_cache(image):
     assert "/etc/ld.so.cache does not list /vendor/libf.so" in note
     (root / "etc/ld.so.cache").write_bytes(b"libf.so\0/vendor/libf.so\0")
     assert Linkage(Folder(root), "/opt/bin/main").not_checked == []
+
+
+def loading(root, sealed=("/opt/lib/libf.so", "/opt/lib/libg.so")):
+    return check_loading(Folder(root), "/opt/bin/main", sealed, {}, 0x10020)
+
+
+def test_the_images_library_must_not_displace_a_sealed_one(image):
+    files = chain(f"{RPATH}$ORIGIN/../lib", f"{RUNPATH}/none")
+    (problem,) = loading(image(files | {"lib64/libg.so": files["opt/lib/libg.so"]})).problems
+    assert "/lib64/libg.so would be loaded in place of the sealed libg.so" in problem
+
+
+def test_a_bundle_from_before_run_paths_still_loads_and_says_what_it_needs(image):
+    found = loading(image(chain("")))
+    assert found.problems == ()
+    assert "whether LD_LIBRARY_PATH will be set to /opt/lib" in found.not_checked[0]
+
+
+@pytest.mark.parametrize("has", ["libOpenVX.so", "libOpenVX.so.1"])
+def test_a_program_on_plain_openvx_needs_the_driver_by_its_name_and_no_tim_vx(image, has):
+    root = image({"opt/bin/main": linked("int main(void) {}", "", libOpenVX=driver_library(0x10020))})
+    for path in root.glob("lib64/libOpenVX*"):
+        path.unlink()
+    (root / "lib64" / has).write_bytes(driver_library(0x10020))
+    found = loading(root, ())
+    assert found.not_checked == ()
+    assert (f'abi.openvx = "{has}"' in "".join(found.problems)) if has.endswith(".1") else not found.problems

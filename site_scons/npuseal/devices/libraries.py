@@ -12,14 +12,13 @@ from npuseal.devices.device import Task
 from npuseal.devices.survey import LIBRARY_FOLDERS
 from npuseal.devices.transport import Transport
 from npuseal.errors import InputError, RefusedError
-from npuseal.policy.driver import Compatibility, check_compatibility
+from npuseal.policy.driver import DRIVER_NAMES, Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.profile import Profile, Survey
 
 logger = logging.getLogger(__name__)
 
-DRIVER_NAMES = ("libOpenVX.so.1", "libOpenVX.so")
 
 _fetched: dict[str, Elf | None] = {}  # by SHA-256, since a build makes many runs
 

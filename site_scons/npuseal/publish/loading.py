@@ -5,11 +5,9 @@ from collections.abc import Collection, Mapping
 
 from npuseal.bundle.libraries import TIM_VX
 from npuseal.images.tree import Tree
-from npuseal.policy.driver import Compatibility, check_compatibility
+from npuseal.policy.driver import DRIVER_NAMES, Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.publish.linking import Linkage, Loaded
-
-DRIVER_NAMES = ("libOpenVX.so.1", "libOpenVX.so")
 
 
 def check_loading(
@@ -29,9 +27,14 @@ def check_loading(
         for name, library in linkage.libraries.items()
         if name in map(posixpath.basename, sealed) and tree.resolve(library.path) not in sealed
     ]
-    tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), _elf(_driver(linkage))
-    suited = check_compatibility(tim_vx, driver, vtables if TIM_VX in program.needed else None, nbg_version)
-    return Compatibility((*linkage.problems, *displaced), (*assumed, *linkage.not_checked)) + suited
+    tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), _driver(linkage)
+    misnamed = [
+        f'the image has its driver as {driver.path}: build for a target with abi.openvx = "{driver.name}"'
+        for name in program.needed
+        if driver and name in DRIVER_NAMES and name not in linkage.libraries
+    ]
+    suited = check_compatibility(tim_vx, _elf(driver), vtables if TIM_VX in program.needed else None, nbg_version)
+    return Compatibility((*linkage.problems, *misnamed, *displaced), (*assumed, *linkage.not_checked)) + suited
 
 
 def _driver(linkage: Linkage) -> Loaded | None:
