@@ -8,13 +8,13 @@ import tomlkit
 
 from npuseal import files
 from npuseal.bundle.libraries import TIM_VX
-from npuseal.devices.libraries import DRIVER_NAMES, Libraries
+from npuseal.devices.libraries import Libraries
 from npuseal.devices.remote import refuse_stand_in
 from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
 from npuseal.nbg.contract import NEWEST_SIMULATED
-from npuseal.policy.driver import check_compatibility, newest_nbg_version
+from npuseal.policy.driver import DRIVER_NAMES, check_compatibility, newest_nbg_version
 from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
 from npuseal.targets.target import Abi, Firmware, Target
