@@ -372,6 +372,18 @@ def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, projec
     assert not any((standin.root / "tmp").iterdir())
 
 
+@pytest.mark.slow
+def test_a_device_checks_a_network_in_pieces_and_traces_it(standin, project):
+    folder = standin.folder(project)
+    folder.scons("graph=mask_estimator", "target=standin", f"device={DROPBEAR}")
+    records = [json.loads(path.read_text()) for path in sorted(folder.root.rglob("device-records/*.json"))]
+    assert [record["command"][1] for record in records] == ["--a1", "--a2", "qualify", "--a1", "qualify"]
+    assert "no layers" in folder.npuseal("profile", folder.bundle("mask_estimator", "standin"), status=3).stderr
+    traced = json.loads(folder.npuseal("trace", "mask_estimator", "--target=standin", "--device", ADB, "--json").stdout)
+    assert (traced["ran_on"], traced["first_wrong"]) == ("simulator", None)
+    assert {"sums0", "next_state", "mask"} <= {node["nodes"][-1] for node in traced["nodes"]}
+
+
 def test_probe_and_preflight_read_the_tim_vx_and_the_driver(bench, project, built):
     with tarfile.open(built.bundle()) as archive:
         members = {name: archive.extractfile(name).read() for name in ("bin/run", "graph.nb")}

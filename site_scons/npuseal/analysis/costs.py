@@ -121,6 +121,8 @@ def _no_profile(bundle: Bundle) -> BlockedError:
     hint = "Build the graph for a simulated target, or time this bundle with `npuseal run BUNDLE bench --device URL`."
     if bundle.manifest.origin == "imported":
         reason = "its NBG was imported, and the estimates come from the compile"
+    elif bundle.manifest.origin == "simulator" and bundle.manifest.format > 1:
+        reason, hint = "the simulator listed no layers, as happens with device=URL", "Build it on the virtual device."
     elif bundle.manifest.origin == "simulator":
         reason, hint = "it has format 1, which holds none", "Build it again."
     return BlockedError(f"{bundle.source} has no profile: {reason}", hint)

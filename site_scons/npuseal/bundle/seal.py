@@ -65,7 +65,8 @@ class Bundle:
     @cached_property
     def profile(self) -> Profile | None:
         """Only the simulator's compiler gives one."""
-        return self.record(Profile, "profile.json") if "profile.json" in self.members else None
+        profile = self.record(Profile, "profile.json") if "profile.json" in self.members else None
+        return profile if profile and profile.layers else None  # behind ADB or SSH, the simulator lists none
 
     @property
     def tables(self) -> TableFacts:

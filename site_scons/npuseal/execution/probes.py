@@ -52,6 +52,7 @@ class Compiled:
 class Probed:
     outputs: dict[str, Array]  # the graph's own
     errors: list[NodeError]
+    inner: tuple[str, ...] = ()  # the other tensors that were seen
 
     @property
     def first_wrong(self) -> NodeError | None:
@@ -98,7 +99,8 @@ class Prober:
         compiled = self.compile(tapped)
         found = self.run(tapped, compiled.nbg, inputs)
         seen = {n: graph.by_name[n].quantise(tapped.by_name[tap].dequantise(found[tap])) for n, tap in taps.items()}
-        return Probed({name: seen[name] for name in graph.outputs}, node_errors(compiled.reference, inputs, seen))
+        outputs, inner = {name: seen[name] for name in graph.outputs}, tuple(n for n in taps if n not in graph.outputs)
+        return Probed(outputs, node_errors(compiled.reference, inputs, seen), inner)
 
     def trace(self, reference: Reference, inputs: Arrays) -> Probed:
         """Every tensor that exists on the chip. To show one between fused nodes would undo the fusion."""

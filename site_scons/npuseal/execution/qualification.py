@@ -65,7 +65,14 @@ def check_results(reference: Reference, vectors: Vectors, observed: bytes, probe
     inner = tuple(name for name in dict.fromkeys(names) if name in graph.producers and name not in graph.outputs)
     if inner:
         logger.info("%s: checking the inner tensors %s", graph.name, ", ".join(inner))
-    probed = prober().probe(graph, inner, inputs) if inner else Probed(outputs, node_errors(reference, inputs, outputs))
+        try:
+            probed = prober().probe(graph, inner, inputs)
+        except RefusedError as error:
+            error.message = f"{graph.name} ran, but the probe of its inner tensors failed: {error.message}"
+            raise
+        inner = probed.inner
+    else:
+        probed = Probed(outputs, node_errors(reference, inputs, outputs))
     if wrong := probed.first_wrong:
         raise _wrong(reference, f"is wrong by the time it reaches {wrong.describe()}", inputs, prober)
     expected = graph.pack(graph.outputs, probed.outputs)

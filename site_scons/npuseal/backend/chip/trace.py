@@ -1,10 +1,11 @@
 """Look inside a network: make outputs of inner tensors, and judge each node on the inputs that it really got."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
 from npuseal.backend.chip.reference import Reference, Step
+from npuseal.backend.chip.rules import keeps_codes
 from npuseal.graph.comparison import errors_in_codes
 from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.ops.activations import Requantize
@@ -43,7 +44,7 @@ def with_taps(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, st
     rewriter, taps = Rewriter(graph), {name: name for name in graph.outputs}
     for node in graph.nodes:
         rewriter.keep(node)
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(_tappable(graph, names)):
         if name in graph.producers and name not in taps:
             tensor = graph.by_name[name]
             signed = {"dtype": "int8", "zero_point": tensor.zero_point - 128} if tensor.dtype == "uint8" else {}
@@ -51,6 +52,17 @@ def with_taps(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, st
             rewriter.add(Requantize(), [name], [taps[name]])
     rewriter.graph = graph.replace(outputs=tuple(taps.values()))
     return rewriter.finish(), taps
+
+
+def _tappable(graph: Graph, names: Iterable[str]) -> Iterator[str]:
+    """The vendor refuses to copy a Concat's result that is also sliced. Its inputs hold the same codes."""
+    for name in names:
+        node = graph.producers.get(name)
+        is_sliced = any(reader.op in {"Slice", "Split"} for reader in graph.consumers.get(name, ()))
+        if node and node.op == "Concat" and is_sliced and keeps_codes(graph, node):
+            yield from _tappable(graph, node.inputs)
+        else:
+            yield name
 
 
 def first_nodes(graph: Graph, count: int) -> Graph:
