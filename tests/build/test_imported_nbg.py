@@ -282,7 +282,8 @@ def test_a_fixed_point_nbg_runs(project, context):
     assert "fixed point at position 7" in project.npuseal("nbg", "erf.nb", "--to-graph", "mask").stdout
     x = X.view(np.int8)
     project.write("graphs/mask/vectors/speech.npz", npz(input0=x, output0=Oracle(erf)({"x": x})["y"]))
-    assert "3 vectors, 0 of 1,443 bytes differ" in project.scons(*IMPORT).stdout
+    for runtime in ("timvx", "openvx"):
+        assert "3 vectors, 0 of 1,443 bytes differ" in project.scons(*IMPORT, f"runtime={runtime}").stdout
 
 
 def test_a_target_may_refuse_imports(copy):
