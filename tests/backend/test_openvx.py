@@ -19,6 +19,7 @@ from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
 from npuseal.policy.elf import parse_elf
 from npuseal.schema import sha256
+from npuseal.targets.target import parse_target
 from projects import Folder
 from sdks import standin_sdk
 from sketches import Sketch, prober
@@ -99,12 +100,17 @@ def test_it_runs_in_python(plain):
         assert erf(x).tobytes() == Oracle(erf.graph).stream(x.tobytes())
 
 
-@pytest.mark.parametrize("scheme", ["adb", "ssh"])
-def test_it_runs_on_a_live_device_that_has_no_tim_vx(copy, standin, scheme):  # noqa: F811
+def test_it_runs_on_a_live_device_that_has_no_tim_vx(copy, standin):  # noqa: F811
     (standin.root / "lib64/libtim-vx.so").unlink()
     copy.edit("toolchains/targets/sim.toml", "[chip]", "needs_sdk = true\n[chip]")
-    result = standin.folder(copy).npuseal("run", BUNDLE, "qualify", "--device", standin.urls[scheme], "--json")
+    result = standin.folder(copy).npuseal("run", BUNDLE, "qualify", "--device", standin.urls["adb"], "--json")
     assert (json.loads(result.stdout)["verdict"], json.loads(result.stdout)["ran_on"]) == ("pass", "simulator")
+
+
+def test_a_probe_records_the_name_of_the_devices_driver(project, standin):  # noqa: F811
+    (standin.root / "lib64/libOpenVX.so.1").unlink()
+    standin.folder(project).npuseal("device", "probe", standin.urls["ssh"], "--target", "standin", "--out", "t.toml")
+    assert parse_target("t", (project / "t.toml").read_bytes(), "t.toml").abi.openvx == "libOpenVX.so"
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ from npuseal.devices.device import Task
 from npuseal.devices.survey import LIBRARY_FOLDERS
 from npuseal.devices.transport import Transport
 from npuseal.errors import InputError, RefusedError
-from npuseal.policy.driver import DRIVER_NAMES, Compatibility, check_compatibility
+from npuseal.policy.driver import Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.profile import Profile, Survey
+from npuseal.targets.target import OPENVX_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +36,10 @@ class Libraries:
         with contextlib.suppress(InputError, RefusedError):  # a compile has no NBG
             version = nbg.parse(task.files.get("graph.nb", b""), "graph.nb").version
         uses_tim_vx = program is not None and TIM_VX in program.needed and f"lib/{TIM_VX}" not in task.files
-        staged = [_elf(task.files[f"lib/{name}"]) for name in DRIVER_NAMES if f"lib/{name}" in task.files]
+        staged = [_elf(task.files[f"lib/{name}"]) for name in OPENVX_NAMES if f"lib/{name}" in task.files]
         return check_compatibility(
             self.find(TIM_VX) if uses_tim_vx else None,
-            (staged[0] if staged else self.find(*DRIVER_NAMES)) if version else None,
+            (staged[0] if staged else self.find(*OPENVX_NAMES)) if version else None,
             vtables if uses_tim_vx else None,
             version,
         )

@@ -14,10 +14,10 @@ from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
 from npuseal.nbg.contract import NEWEST_SIMULATED
-from npuseal.policy.driver import DRIVER_NAMES, check_compatibility, newest_nbg_version
+from npuseal.policy.driver import check_compatibility, newest_nbg_version
 from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
-from npuseal.targets.target import Abi, Firmware, Target
+from npuseal.targets.target import OPENVX_NAMES, Abi, Firmware, Target
 from npuseal.text import format_toml
 
 
@@ -46,7 +46,7 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     problems += [f"{name}: the target requires it, and the device shows none" for name in profile.missing_baseline]
 
     libraries = Libraries(transport, wanted, seen)
-    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*DRIVER_NAMES)
+    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*OPENVX_NAMES)
     vtables = None if target and target.needs_sdk else (target.abi if target else Abi()).vtables
     suited = check_compatibility(tim_vx, driver, vtables, max(target.nbg_versions) if target else NEWEST_SIMULATED)
     problems += [f"libraries: {message}" for message in suited.problems]
@@ -54,6 +54,9 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     if target and newest:  # so that builds warn of this device's driver, and not of the usual one
         firmware = Firmware(driver=seen.library_version or "the one that was probed", newest_nbg_version=newest)
         target = target.model_copy(update={"firmware": firmware})
+    names = [name for name in OPENVX_NAMES if any(path.endswith(f"/{name}") for path in seen.libraries)]
+    if target and names and target.abi.openvx not in names:
+        target = target.model_copy(update={"abi": target.abi.model_copy(update={"openvx": names[0]})})
 
     toml = format_baseline(transport.url, target, profile, seen)
     if out:

@@ -53,7 +53,9 @@ for folder in $folders; do
   [ -f "$folder/libOpenVX.so.1" ] && hashed "$folder/libOpenVX.so.1"
   [ -f "$folder/libGAL.so" ] && say marker '' "$(tr '\000' '\n' <"$folder/libGAL.so" | grep -F '$VERSION$' | head -n 1)"
   [ -e "$folder/libEmulator.so" ] && say simulator "$folder/libEmulator.so"
-  grep -qF /simulator/bin/server "$folder/libtim-vx.so" && say simulator "$folder/libtim-vx.so"
+  for name in libtim-vx.so libOpenVX.so libOpenVX.so.1; do
+    grep -qF /simulator/bin/ "$folder/$name" && say simulator "$folder/$name"
+  done
 done
 set -f
 for file in $libraries; do

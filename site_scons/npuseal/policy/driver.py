@@ -10,7 +10,6 @@ from npuseal.policy.code.listing import Instruction, disassemble
 from npuseal.policy.elf import Elf
 from npuseal.policy.vtables import release_of, vtables_of
 
-DRIVER_NAMES = ("libOpenVX.so.1", "libOpenVX.so")
 # What the driver prints as it refuses an NBG that is too new. The comparison that leads there holds the limit.
 REFUSAL = re.compile(re.escape(b"%s[%d]: binary version: 0x%x, current version: 0x%x"))
 FUNCTION_REACH = 4096  # how many bytes from the message that comparison may be

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 
 from npuseal.bundle.libraries import TIM_VX
 from npuseal.images.tree import Tree
-from npuseal.policy.driver import DRIVER_NAMES, Compatibility, check_compatibility
+from npuseal.policy.driver import Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.publish.linking import Linkage, Loaded
+from npuseal.targets.target import OPENVX_NAMES
 
 
 def check_loading(
@@ -31,7 +32,7 @@ def check_loading(
     misnamed = [
         f'the image has its driver as {driver.path}: build for a target with abi.openvx = "{driver.name}"'
         for name in program.needed
-        if driver and name in DRIVER_NAMES and name not in linkage.libraries
+        if driver and name in OPENVX_NAMES and name not in linkage.libraries
     ]
     suited = check_compatibility(tim_vx, _elf(driver), vtables if TIM_VX in program.needed else None, nbg_version)
     return Compatibility((*linkage.problems, *misnamed, *displaced), (*assumed, *linkage.not_checked)) + suited
@@ -39,8 +40,8 @@ def check_loading(
 
 def _driver(linkage: Linkage) -> Loaded | None:
     """If a library is missing, it may be the one that leads to the driver; that is judged all the same."""
-    loaded = (each for name, each in linkage.libraries.items() if name.startswith(DRIVER_NAMES))
-    unreached = () if linkage.is_complete else filter(None, map(linkage.find, DRIVER_NAMES))
+    loaded = (each for name, each in linkage.libraries.items() if name.startswith(OPENVX_NAMES))
+    unreached = () if linkage.is_complete else filter(None, map(linkage.find, OPENVX_NAMES))
     return next(loaded, None) or next(iter(unreached), None)
 
 
