@@ -17,18 +17,22 @@ int main(int count, char **arguments) {
     return 2;
   }
 
-  npuseal_error error = npuseal_erf_mask_open(&options);
-  for (int code = 64; code <= 192 && !error; code += 32) {
+  const npuseal_tensor *x = &npuseal_erf_mask_inputs[0], *y = &npuseal_erf_mask_outputs[0];
+  npuseal_erf_mask_handle *mask;
+  npuseal_status status = npuseal_erf_mask_create(&options, &mask);
+  for (int real = -2; real <= 2 && status == NPUSEAL_OK; ++real) {
     uint8_t input[NPUSEAL_ERF_MASK_INPUT_BYTES], output[NPUSEAL_ERF_MASK_OUTPUT_BYTES];
-    memset(input, code, sizeof input);
-    error = npuseal_erf_mask_run(input, sizeof input, output, sizeof output);
-    if (!error) printf("erf(%+.0f) = %+.3f\n", (code - 128) / 32.0, (output[0] - 128) / 128.0);
+    memset(input, (int)(real / x->scale) + x->zero_point, sizeof input);
+    status = npuseal_erf_mask_infer(mask, input, sizeof input, output, sizeof output);
+    if (status == NPUSEAL_OK) printf("erf(%+d) = %+.3f\n", real, (output[0] - y->zero_point) * y->scale);
   }
-  npuseal_erf_mask_close();
+  if (status != NPUSEAL_OK) printf("error %d: %s\n", (int)status, npuseal_erf_mask_message(status));
 
-  npuseal_counters counters;
-  npuseal_erf_mask_counters(&counters);
-  printf("%" PRIu64 " frames on the NPU, %" PRIu64 " on the CPU\n", counters.npu_frames, counters.cpu_frames);
-  if (error || counters.failure) printf("%s: %s\n", error ? "error" : "fell back", error ? error : counters.failure);
-  return error != NULL;
+  npuseal_stats stats;
+  if (npuseal_erf_mask_stats(mask, &stats) == NPUSEAL_OK) {
+    printf("%" PRIu64 " frames on the NPU, %" PRIu64 " on the CPU\n", stats.npu_frames, stats.cpu_frames);
+    if (stats.failure) printf("the NPU was given up: %s\n", npuseal_erf_mask_message(stats.failure));
+  }
+  npuseal_erf_mask_destroy(mask);
+  return status != NPUSEAL_OK;
 }

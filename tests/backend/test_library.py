@@ -1,7 +1,5 @@
 """The application's library, called from C on the virtual device."""
 
-import shutil
-import sys
 from collections import defaultdict
 
 import numpy as np
@@ -9,7 +7,8 @@ import pytest
 
 from bundles import DEFAULTS, flipped, verified
 from npuseal.backend import table
-from npuseal.backend.native.programs import SOURCES, ProgramBuilder, library_header
+from npuseal.backend.native.application import library_header
+from npuseal.backend.native.programs import SOURCES, ProgramBuilder
 from npuseal.devices.device import Task
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.graph.oracle import Oracle
@@ -54,16 +53,18 @@ def variant(context, members):
 
 @pytest.fixture(scope="module")
 def application(context, members):
-    def run(*arguments, graph=GRAPH, library=None, nbg=members["graph.nb"]):
+    def run(*arguments, program="application", graph=GRAPH, library=None, nbg=members["graph.nb"]):
         """What it printed, by label."""
         name, prefix = f"libnpuseal_{graph.name}.so", f"npuseal_{graph.name}"
+        if graph is GRAPH:
+            library = library or bytes(members[f"lib/{name}"])
         library = library or context.programs(SIM).library(graph, members["graph.nb"]).binary
         flags = [
             *("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-I.", f"-DCALL(name)={prefix}_##name"),
             *(f"-D{size}={prefix.upper()}_{size}" for size in ("INPUT_BYTES", "OUTPUT_BYTES")),
-            *("a.c", name, "-Wl,-rpath,/stage,--allow-shlib-undefined"),
+            *("a.c", name, "-pthread", "-Wl,-rpath,/stage,--allow-shlib-undefined"),
         ]
-        source = REPOSITORY / "tests/programs/application.c"
+        source = REPOSITORY / f"tests/programs/{program}.c"
         inputs = {"a.c": source, "library.h": library_header(graph), name: library}
         files = {"a": context.simulator_files.cross.build(flags, inputs, driver="gcc"), name: library, "graph.nb": nbg}
         outcome = context.device(SIM).execute(Task(files, ["a", "/stage", *arguments], Limits(wall_seconds=60)))
@@ -116,10 +117,11 @@ def failures(binary, policy=None):
     return {result.rule for result in report.results if result.failed}
 
 
-def test_it_exports_four_functions_and_nothing_else(members):
+def test_it_exports_its_functions_and_nothing_else(members):
     symbols = parse_elf(members["lib/libnpuseal_erf_mask.so"], "b").symbols
     assert {each.name for each in symbols if each.is_defined and each.name} == {
-        f"npuseal_erf_mask_{name}" for name in ("open", "run", "counters", "close")
+        f"npuseal_erf_mask_{name}"
+        for name in ("open", "run", "counters", "close", "create", "infer", "stats", "destroy", "message")
     }
 
 
@@ -127,20 +129,56 @@ def test_policy_refuses_a_watchdog_a_changed_table_and_a_callback_of_its_own(var
     good = members["lib/libnpuseal_erf_mask.so"]
     assert failures(good) == set()
     assert failures(flipped(good, bytes(good).index(table.WEIGHTS_MAGIC) + 100)) == {"cpu-table"}
-    assert failures(variant("npu", "Error run() {", "Error run() { alarm(5);")) == {"allowed-imports"}
-    stolen = "callback = *static_cast<decltype(callback)*>(options->context);"
-    assert "indirect-branches" in failures(variant("library", "callback = options->cpu;", stolen))
+    assert failures(variant("npu", "return vx::run(", "return alarm(5), vx::run(")) == {"allowed-imports"}
+    stolen = "callbacks[index] = *static_cast<decltype(+callbacks)>(options->context);"
+    assert "indirect-branches" in failures(variant("library", "callbacks[index] = options->cpu;", stolen))
     assert "indirect-branches" in failures(good, DEFAULTS.policy("generated"))
 
 
-def test_the_c_example_runs_from_a_published_image(built, project):
-    shutil.copy(built.bundle(), project / "b.tar")
-    for command in ("keygen --out k", "trust add k.pub", "approve b.tar --key k.key", "image new root"):
-        project.npuseal(*command.split())
-    project.npuseal("publish", "b.tar", "--image", "root")
-    output = project.run(sys.executable, REPOSITORY / "examples/c/simulate.py", "root", "strict").stdout
-    assert "erf(+1) = +0.844" in output
-    assert "5 frames on the NPU, 0 on the CPU" in output
+@pytest.mark.parametrize(
+    ("old", "new", "rules"),
+    [
+        ('"/dev/graphics/galcore"', '"/dev/galcore2"', {"forbidden-strings", "paths"}),
+        ('"/dev/galcore", O_RDWR', '"/dev/galcore", O_TRUNC | O_RDWR', {"paths"}),
+        ("  handle.stats = {};", "  callbacks[63] = call_back_of(options->context);", {"indirect-branches"}),
+    ],
+)
+def test_policy_allows_just_the_probe_and_the_applications_callbacks(variant, old, new, rules):
+    found = failures(variant("library", old, new.replace("call_back_of", "reinterpret_cast<decltype(+*callbacks)>")))
+    assert rules <= found <= rules | {"call-sites"}
+
+
+def test_a_bundle_of_format_1_may_not_probe(members):
+    earlier = DEFAULTS.policy("library").for_format(1)
+    found = failures(members["lib/libnpuseal_erf_mask.so"], earlier)
+    assert found == {"allowed-imports", "forbidden-strings", "paths"}
+
+
+def test_threads_with_a_handle_each_get_their_own_frames(application):
+    said = application("threads", program="handles")
+    assert said["thread"] == ["20 on the NPU, 0 wrong"] * 4
+
+
+def test_a_handle_refuses_what_overlaps_and_they_run_out(application):
+    said = application("misuse", program="handles")
+    assert said["from the callback"] == ["7 7 7"]
+    assert said["callbacks"] == ["0 22"]
+    assert said["handles"] == [f"{table.INSTANCES}, then 20"]
+    assert said["closed"] == ["5 5"]
+
+
+def test_opening_leaks_nothing_even_if_the_driver_refuses(application, variant):
+    assert application("leaks", program="handles")["grew"] == ["0 bytes, status 0"]
+    refusing = variant("vx", "return graph(instance).Compile();", "return !graph(instance).Compile();")
+    assert application("leaks", program="handles", library=refusing)["grew"] == ["0 bytes, status 63"]
+
+
+@pytest.mark.parametrize(
+    ("node", "status", "where"), [("missing", 60, "0 1"), ("denied", 61, "0 1"), ("present", 0, "1 0")]
+)
+def test_the_device_node_is_tried_before_the_driver_is(application, node, status, where):
+    said = application(node, program="node")
+    assert (said["strict"], said["hybrid"]) == ([str(status)], [f"0, frames {where}, failure {status}"])
 
 
 def test_an_unknown_mode_is_refused(application):

@@ -110,6 +110,7 @@ def test_a_variant_fails_one_rule_alone(variant, rule, change, message):
             {"edit": ("vx", "  new_graph(instance);", "  new_graph(instance); *tensor_slots = *graph_slots;")},
             "changes a TIM-VX",
         ),
+        ({"edit": ("vx", "  new_graph(", "  graph_slots[63] = *tensor_slots; new_graph(")}, "changes a TIM-VX"),
         ({"edit": ("vx", "new (&graph_slots[instance])", "new (&tensor_slots[0])")}, "nothing shows where"),
         ({"append": AT_START % 'asm volatile("ldr x30, [x0]; ret");'}, "ret"),
         ({"append": AT_START % 'asm volatile("b . + 0x40000");'}, "control leaves the code"),

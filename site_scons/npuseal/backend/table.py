@@ -12,6 +12,7 @@ from npuseal.schema import Model
 
 GRAPH_MAGIC = b"NPUSGRF"  # then the layout's version, as one character
 WEIGHTS_MAGIC = b"NPUSWTS1"
+INSTANCES = 64  # kInstances, in table.h
 PIN_MAGIC = b"NPUSPIN1"
 NONE = 0xFFFFFFFF
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from npuseal import files
 from npuseal.build.options import Options
-from npuseal.bundle.members import binaries_of, header_of
+from npuseal.bundle.members import binaries_of, header_of, packages_of
 from npuseal.errors import RefusedError
 from npuseal.project import Project
 
@@ -51,8 +51,9 @@ class Build:
         return binaries_of(self.graph_name)
 
     def member(self, name: str) -> str:
-        """Two files are named after the graph, and the bundle lies elsewhere. Stages write those in braces."""
+        """Some files are named after the graph, and the bundle lies elsewhere. Stages write those in braces."""
         named = {"{library}": self.binaries["library"], "{header}": header_of(self.graph_name)}
+        named |= {f"{{{tool}}}": member for tool, member in packages_of(self.graph_name).items()}
         return str(self.bundle) if name == "{bundle}" else named.get(name, name)
 
     def path(self, name: str) -> Path:

@@ -29,7 +29,8 @@ COMPILER = ("bin/compile", "policy/compile.json")
 NBG = ("graph.nb", "nbg.json")
 CHIP = ("arithmetic.json", "profile.json")
 RUNNER = ("bin/run", "policy/run.json")
-LIBRARY = ("{library}", "{header}", "policy/library.json")
+APPLICATION = ("{library}", "{header}", "{pkg-config}", "{cmake}")
+LIBRARY = (*APPLICATION, "policy/library.json")
 SEALED = ("graph.nb", *GRAPH, *VECTORS, *PLAN, *CHIP, *COMPILER, *RUNNER, *LIBRARY)
 COMPILE_RUNS, QUALIFY_RUNS = "runs/compile.json", "runs/qualify.json"  # where vendor code ran; never sealed
 
@@ -206,14 +207,14 @@ def check_runner(build: Build) -> None:
     _check_binary(build, "run", build.read("graph.nb"))
 
 
-@stage(
-    "c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=("{library}", "{header}", "src/library.cc"), depends=RUNNING_CODE
-)
+@stage("c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=(*APPLICATION, "src/library.cc"), depends=RUNNING_CODE)
 def build_library(build: Build) -> None:
-    from npuseal.backend.native.programs import library_header
+    from npuseal.backend.native.application import library_header, library_packages
+    from npuseal.publish import DEFAULT_PREFIX
 
     build.write_program("library", build.programs.library(build.graph, build.read("graph.nb"), build.arithmetic))
     build.write({"{header}": library_header(build.graph)})
+    build.write(library_packages(build.graph_name, f"{DEFAULT_PREFIX}/{build.graph_name}/current"))
 
 
 @stage(

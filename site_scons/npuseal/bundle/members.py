@@ -4,7 +4,7 @@ from typing import Literal
 
 Role = Literal[
     "nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
-    "header", "sdk-library", "vectors", "observed", "policy-report", "record",
+    "header", "package", "sdk-library", "vectors", "observed", "policy-report", "record",
 ]  # fmt: skip
 Runtime = Literal["timvx", "openvx"]  # what the runner and the library call
 RUNTIMES: tuple[Runtime, ...] = ("timvx", "openvx")
@@ -22,7 +22,13 @@ FIXED_ROLES: dict[str, Role] = {
     "vectors/expected.bin": "vectors",
     "vectors/observed.bin": "observed",
 }
-FOLDER_ROLES: dict[str, Role] = {"lib": "sdk-library", "include": "header", "policy": "policy-report"}
+FOLDER_ROLES: dict[str, Role] = {
+    "lib": "sdk-library",
+    "include": "header",
+    "pkgconfig": "package",
+    "cmake": "package",
+    "policy": "policy-report",
+}
 
 
 def library_name(graph: str) -> str:
@@ -31,6 +37,12 @@ def library_name(graph: str) -> str:
 
 def header_of(graph: str) -> str:
     return f"include/{library_name(graph)}.h"
+
+
+def packages_of(graph: str) -> dict[str, str]:
+    """What tells each build system how to use the library."""
+    name = library_name(graph)
+    return {"pkg-config": f"pkgconfig/{name}.pc", "cmake": f"cmake/{name}-config.cmake"}
 
 
 def binaries_of(graph: str) -> dict[str, str]:

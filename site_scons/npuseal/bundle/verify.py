@@ -9,7 +9,7 @@ from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library
 from npuseal.bundle.manifest import NbgFacts
-from npuseal.bundle.members import binaries_of, header_of, policy_of, role_of
+from npuseal.bundle.members import binaries_of, header_of, packages_of, policy_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import InputError, RefusedError
@@ -48,7 +48,7 @@ def verify(
         )
     _check_members(bundle)
     policies = {
-        name: policy_named(policy_of(name, manifest.runtime))
+        name: policy_named(policy_of(name, manifest.runtime)).for_format(manifest.format)
         for name, member in binaries_of(bundle.manifest.graph).items()
         if member in bundle.members
     }
@@ -103,6 +103,8 @@ def _libraries(bundle: Bundle) -> set[str]:
 def _expected_members(bundle: Bundle) -> set[str]:
     names = {"manifest.json", "SHA256SUMS", "graph.nb", "graph.json", "constants.bin", *RECORDS}
     names |= {"vectors/inputs.bin", "vectors/expected.bin", header_of(bundle.manifest.graph), *_libraries(bundle)}
+    if bundle.manifest.format > 1:
+        names |= set(packages_of(bundle.manifest.graph).values())
     if bundle.manifest.qualification.ran_on:
         names.add("vectors/observed.bin")
     if bundle.manifest.format > 1 and bundle.manifest.origin != "imported":

@@ -1,7 +1,7 @@
 """Policy files: which rules apply, with what values, and what is waived."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -24,6 +24,7 @@ class PolicyFile(Model):
     format: Literal[1] = 1
     extends: str | None = None
     rules: dict[str, dict[str, Any]] = Field(default={})
+    since_format_2: dict[str, dict[str, Any]] = Field(default={})  # as `rules`, but not for a bundle of format 1
     waivers: tuple[Waiver, ...] = ()
 
 
@@ -32,6 +33,11 @@ class Policy:
     name: str
     rules: tuple[Rule, ...]
     waivers: tuple[Waiver, ...]
+    format_1: "Policy | None" = None
+
+    def for_format(self, bundle_format: int) -> "Policy":
+        """A stored bundle is held to the rules that it was approved under, as its approval binds their digest."""
+        return self.format_1 if bundle_format == 1 and self.format_1 else self
 
     @property
     def digest(self) -> str:
@@ -42,11 +48,21 @@ class Policy:
 
 def parse_policy(chain: Sequence[tuple[str, Bytes]]) -> Policy:
     """`chain` is a policy's file, then the one that it extends, and so on."""
+    files = [(source, validate(PolicyFile, load_toml(data, source), source)) for source, data in reversed(chain)]
+    policy = _combine(files, PurePath(chain[0][0]).stem, bundle_format=2)
+    if not policy.rules:
+        raise InputError(
+            f"{chain[0][0]}: it has no rules, so it could never fail", 'Add some, or extends = "hardening".'
+        )
+    return replace(policy, format_1=_combine(files, policy.name, bundle_format=1))
+
+
+def _combine(files: Sequence[tuple[str, PolicyFile]], name: str, bundle_format: int) -> Policy:
     rules: dict[str, Rule] = {}
     waivers: list[Waiver] = []
-    for source, data in reversed(chain):
-        file = validate(PolicyFile, load_toml(data, source), source)
-        for rule_id, values in file.rules.items():
+    for source, file in files:
+        later = file.since_format_2 if bundle_format > 1 else {}
+        for rule_id, values in (*file.rules.items(), *later.items()):
             _require_known(rule_id, RULES, f"{source}: rules")
             inherited = rules[rule_id].model_dump(mode="json") if rule_id in rules else {}
             where = f"{source}: rules.{rule_id}"
@@ -54,11 +70,7 @@ def parse_policy(chain: Sequence[tuple[str, Bytes]]) -> Policy:
         for waiver in file.waivers:
             _require_known(waiver.rule, rules, f"{source}: waivers")
             waivers.append(waiver)
-    if not rules:
-        raise InputError(
-            f"{chain[0][0]}: it has no rules, so it could never fail", 'Add some, or extends = "hardening".'
-        )
-    return Policy(PurePath(chain[0][0]).stem, tuple(rules[each] for each in RULES if each in rules), tuple(waivers))
+    return Policy(name, tuple(rules[each] for each in RULES if each in rules), tuple(waivers))
 
 
 def _require_known(rule_id: str, known: dict[str, Any], where: str) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import ClassVar
+from typing import Annotated, ClassVar
+
+from pydantic import Field
 
 from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.lowerings import lower
@@ -19,6 +21,9 @@ from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.tables import Tables
 from npuseal.schema import Bytes, Model
 from npuseal.targets.target import Abi, Target
+
+# For a value that a released rule has gained. It is left out while it is empty, so stored approvals keep their digest.
+LaterList = Annotated[tuple[str, ...], Field(exclude_if=lambda values: not values)]
 
 
 @dataclass(frozen=True)

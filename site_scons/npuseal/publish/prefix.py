@@ -16,7 +16,7 @@ from npuseal.schema import Model, Name, Sha256, canonical, parse_json
 RECORD = "image.json"  # no graph's name has a dot
 APPROVAL = "approval.json"
 # What an application needs, and what lets a device test itself. The compile binary must never reach a product.
-SHIPPED_ROLES = ("nbg", "graph", "arithmetic", "runner", "library", "header", "sdk-library", "vectors")
+SHIPPED_ROLES = ("nbg", "graph", "arithmetic", "runner", "library", "header", "package", "sdk-library", "vectors")
 
 
 class Versions(Model):

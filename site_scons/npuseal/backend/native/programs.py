@@ -41,7 +41,7 @@ PROVABILITY = (
 )
 KEEP_WEIGHTS = "-Wl,--undefined=npuseal_weights"  # policy looks for that table even where no code reads it
 LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug", KEEP_WEIGHTS)
-EXPORTS = {"open": "npuseal_open", "run": "npuseal_run", "counters": "npuseal_get_counters", "close": "npuseal_close"}
+EXPORTS = ("create", "infer", "stats", "destroy", "message", "open", "run", "counters", "close")
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
 
 
@@ -88,7 +88,7 @@ class ProgramBuilder:
         table, prefix = lookup_table(graph, arithmetic) if gets_table(graph) else b"", library_name(graph.name)
         flags = [
             *("-shared", f"-Wl,-soname,lib{prefix}.so,--version-script=exports,--no-undefined"),
-            *(f"-Wl,--defsym={prefix}_{name}={function}" for name, function in EXPORTS.items()),
+            *(f"-Wl,--defsym={prefix}_{name}=npuseal_export_{name}" for name in EXPORTS),
             *self._run_path("$ORIGIN"),
         ]
         exports = {"exports": f"{{ global: {''.join(f'{prefix}_{name}; ' for name in EXPORTS)}local: *; }};".encode()}
@@ -169,17 +169,6 @@ class ProgramBuilder:
 @functools.cache
 def _own_headers() -> str:
     return fingerprint(path for path in files_under(SOURCES) if path.suffix == ".h")
-
-
-def library_header(graph: Graph) -> bytes:
-    return render(
-        TEMPLATES / "library.h.j2",
-        name=graph.name,
-        prefix=library_name(graph.name),
-        types=(SOURCES / "npuseal_types.h").read_text(),
-        ports={"input": graph.select(graph.inputs), "output": graph.select(graph.outputs)},
-        has_table=gets_table(graph),
-    )
 
 
 def _runner_source(graph: Graph, nbg: Bytes, table_size: int = 0) -> bytes:

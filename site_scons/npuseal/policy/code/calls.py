@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from npuseal.backend.table import INSTANCES
 from npuseal.policy.code import values
 from npuseal.policy.code.flow import Flow
 from npuseal.policy.code.listing import R_JUMP_SLOT, Instruction, Listing, evidence
@@ -45,6 +46,7 @@ class Code:
         self.flow = Flow(Listing(elf))
         self._methods = {(name.partition("::")[0], offset): name for name, offset in vtables.items()}
         self._slots: dict[int, str] = {}
+        self._sizes: dict[int, int] = {}  # of each slot, or array of slots
         self.doubts: list[Finding] = []
         self._reached = [(self.flow.listing.instructions[at], known) for at, known in sorted(self.flow.before.items())]
         self._branches = [
@@ -113,7 +115,7 @@ class Code:
                 return ""  # the static constructors, which are entry points anyway
             case Load(Address(choices, False)) if choices == {tags.get("PLTGOT", 0) + 16}:
                 return ""  # the resolver of lazy imports
-            case Load(Address(choices, False)) if len(choices) == 1 and self._holds_callback(min(choices)):
+            case Load(Address(choices, indexed)) if len(choices) == 1 and self._holds_callback(min(choices), indexed):
                 return CALLBACK
             case Load(Sum(Load(receiver), offset)) if registers.get(0) == receiver:
                 return self._method(receiver, offset)
@@ -121,19 +123,21 @@ class Code:
                 return self._method(receiver, 0)
         return None
 
-    def _holds_callback(self, variable: int) -> bool:
+    def _holds_callback(self, variable: int, is_array: bool) -> bool:
         """It starts as null, and is only ever given a field of the structure that an outside caller passed."""
+        size = 8 * INSTANCES if is_array else 8
         if not any(
-            s.holds(variable, 8) and variable >= s.address + s.file_size for s in self.elf.segments_of("PT_LOAD")
+            s.holds(variable, size) and variable >= s.address + s.file_size for s in self.elf.segments_of("PT_LOAD")
         ):
             return False
         stores = []
         for each, registers, place in self._stores:
-            if _touches(place, values.width_of(each), variable, 8):
-                is_whole = each.mnemonic == "str" and place == Address(frozenset({variable}))
+            if _touches(place, values.width_of(each), variable, size):
+                is_whole = each.mnemonic == "str" and place == Address(frozenset({variable}), is_array)
                 value = values.read(registers, each.operands[0])
                 stores.append(is_whole and isinstance(value, Load) and _is_field(value.address))
-        return bool(stores) and all(stores) and variable not in self.flow.listing.relocations
+        is_relocated = any(variable <= at < variable + size for at in self.flow.listing.relocations)
+        return bool(stores) and all(stores) and not is_relocated
 
     @cached_property
     def _stores(self) -> list[tuple[Instruction, Registers, Address]]:
@@ -163,14 +167,16 @@ class Code:
         if not isinstance(result, Address):
             self.doubts.append(self.finding(f"this {made} is not kept in a static slot", call.instruction))
             return
+        size = 16 * INSTANCES if result.indexed and made != "Tensor" else 16  # the tensors' number is not known here
         for slot in result.choices:
-            if any(abs(slot - other) < 16 and (other, kind) != (slot, made) for other, kind in self._slots.items()):
+            others = (other for other, kind in self._slots.items() if (other, kind) != (slot, made))
+            if any(other - size < slot < other + self._sizes[other] for other in others):
                 self.doubts.append(self.finding(f"this {made} overwrites another object's slot", call.instruction))
-            self._slots[slot] = made
+            self._slots[slot], self._sizes[slot] = made, max(size, self._sizes.get(slot, 0))
 
     def _other_writes(self) -> Iterator[Finding]:
         def touches_slot(address: Value | None, width: int) -> bool:
-            return any(_touches(address, width, slot, 16) for slot in self._slots)
+            return any(_touches(address, width, slot, size) for slot, size in self._sizes.items())
 
         for each, _, place in self._stores:
             if touches_slot(place, values.width_of(each)):

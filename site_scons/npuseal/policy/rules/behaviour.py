@@ -10,11 +10,12 @@ import numpy as np
 from npuseal.policy.code.calls import CALLBACK
 from npuseal.policy.code.listing import disassemble, evidence
 from npuseal.policy.report import Finding, UndecidedError
-from npuseal.policy.rule import Rule, Subject
+from npuseal.policy.rule import LaterList, Rule, Subject
 
 MAX_FINDINGS = 100
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
-WRITING_FLAGS = 0o3 | 0o100 | 0o1000  # O_WRONLY, O_RDWR, O_CREAT, O_TRUNC
+CHANGING_FLAGS = 0o100 | 0o1000  # O_CREAT, O_TRUNC
+WRITING_FLAGS = CHANGING_FLAGS | 0o3  # O_WRONLY, O_RDWR
 # By the argument that is the path.
 WRITERS = {"mkdir": 0, "chdir": 0, "creat": 0, "unlink": 0, "rmdir": 0, "fopen": 0, "fopen64": 0, "truncate": 0}
 READERS = {"readlink": 0, "access": 0, "stat": 0, "lstat": 0, "__xstat": 1, "__lxstat": 1}
@@ -157,7 +158,8 @@ class Paths(Rule):
     id = "paths"
     proves = (
         "Every path that it makes, enters or opens for writing is a constant under `root`. What it reads is under "
-        "`root` or listed in `reads`; `computed_reads` also allows reading a path that is not constant."
+        "`root` or listed in `reads`; `computed_reads` also allows reading a path that is not constant. It may "
+        "open those in `probes` for writing too, but not make or truncate them."
     )
     cannot_see = "Files that the vendor's library opens, symbolic links, and functions that `allowed-imports` refuses."
     fix = "Use constant paths under the fixed temporary root."
@@ -165,16 +167,19 @@ class Paths(Rule):
     root: str | None = None
     reads: tuple[str, ...] = ()
     computed_reads: bool = False
+    probes: LaterList = ()
 
     def check(self, subject: Subject) -> Iterator[Finding]:
         code, functions = subject.code, WRITERS | READERS | OPENERS
         for call in code.calls_to(*functions):
             flags = call.numbers(functions[call.name] + 1) if call.name in OPENERS else None
             only_reads = call.name in READERS or bool(flags and not any(each & WRITING_FLAGS for each in flags))
+            only_opens = bool(flags and not any(each & CHANGING_FLAGS for each in flags))
             paths = code.strings(call, functions[call.name])
             if paths is None and not (only_reads and self.computed_reads):
                 yield code.finding(f"{call.name} is given a path that is not constant", call.instruction)
             for path in paths or ():
                 is_inside = self.root is not None and f"{posixpath.normpath(path)}/".startswith(f"{self.root}/")
-                if not is_inside and not (only_reads and path in self.reads):
+                is_listed = (only_reads and path in self.reads) or (only_opens and path in self.probes)
+                if not is_inside and not is_listed:
                     yield code.finding(f"{call.name} is given {path!r}", call.instruction)

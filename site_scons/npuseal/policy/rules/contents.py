@@ -13,6 +13,7 @@ from npuseal.backend import table as layout
 from npuseal.backend.kernels import kernel_named
 from npuseal.backend.lookup import gets_table, lookup_table, table_rows
 from npuseal.backend.plan import runner_plan
+from npuseal.policy.code.calls import Call, Code
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
 from npuseal.policy.rule import Rule, Subject
 from npuseal.schema import sha256
@@ -59,8 +60,7 @@ class Operations(Rule):
                 symbols.setdefault("NBG", []).append(symbol.name)
         for kind, names in symbols.items():
             calls = code.calls_to(*names)
-            counts = code.flow.most_executions({call.instruction.address for call in calls}, expected[kind] + 1)
-            if (found := sum(counts.values())) != expected[kind] or not expected[kind]:
+            if (found := _executions(code, calls, expected[kind] + 1)) != expected[kind] or not expected[kind]:
                 amount = "more" if found > expected[kind] > 0 else found or ("none" if expected[kind] else "its import")
                 message = f"expected {expected[kind]} {kind} operations, found {amount}"
                 yield code.finding(message, calls[0].instruction) if calls else Finding(message=message)
@@ -70,6 +70,17 @@ class Operations(Rule):
                 yield Finding(
                     message="the operations' kinds, tensors or arguments are not the plan's", address=place.start
                 )
+
+
+def _executions(code: Code, calls: list[Call], cap: int) -> int:
+    """Exported functions that lead to the one same site are alternatives. Every other entry point adds its own."""
+    sites = {call.instruction.address for call in calls if call.is_live}
+    counts = code.flow.most_executions(sites, cap)
+    exported = {symbol.address for symbol in code.elf.symbols if symbol.is_defined} - {code.elf.entry}
+    if len(sites) > 1:
+        return sum(counts.values())
+    alternatives = [counts.pop(entry) for entry in exported & set(counts)]
+    return sum(counts.values()) + max(alternatives, default=0)
 
 
 def _wiring(table: layout.Table) -> list[tuple[int, ...]]:

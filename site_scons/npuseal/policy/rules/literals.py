@@ -6,16 +6,17 @@ from collections.abc import Iterator
 
 from npuseal.policy.cpp import mentions
 from npuseal.policy.report import Finding, NotApplicableError, UndecidedError
-from npuseal.policy.rule import Rule, Subject, matches
+from npuseal.policy.rule import LaterList, Rule, Subject, matches
 
 
 class ForbiddenStrings(Rule):
     id = "forbidden-strings"
-    proves = "None of the forbidden strings is in what the loader maps, the graph's own constants apart."
+    proves = "None of the forbidden strings is in what the loader maps, the graph's constants and `allowed` apart."
     cannot_see = "A string put together at run time; `paths` covers where it could be used."
     fix = "Remove the literal."
 
     forbidden: tuple[str, ...]
+    allowed: LaterList = ()  # whole strings
 
     def check(self, subject: Subject) -> Iterator[Finding]:
         elf, weights = subject.elf, _weights(subject)
@@ -25,7 +26,8 @@ class ForbiddenStrings(Rule):
             for part in parts if weights and weights.start in whole else [whole]:
                 data = elf.data[segment.offset + part.start - whole.start :][: len(part)]
                 for text in filter(None, self.forbidden):
-                    if found := re.search(re.escape(text.encode()) + rb"[ -~]{0,60}", data):
+                    matched = re.finditer(re.escape(text.encode()) + rb"[ -~]{0,60}", data)
+                    if found := next((each for each in matched if each[0].decode() not in self.allowed), None):
                         message = f"it holds the text {found[0].decode()!r}"
                         yield Finding(message=message, address=part.start + found.start())
 

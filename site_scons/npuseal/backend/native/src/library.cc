@@ -1,32 +1,126 @@
-// The application's library. The linker exports these four functions under the graph's own name.
+// The application's library. The linker exports each C function under the graph's own name.
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+
 #include "lookup.h"
 #include "npu.h"
-#include "npuseal_types.h"
-#include "vx.h"
+#include "status.h"
+
+// Every libGAL has this. It is never called.
+extern "C" __attribute__((weak)) void gcoOS_Allocate();
 
 namespace npuseal {
 namespace {
 
-bool is_open, is_strict, has_npu;
-npuseal_counters counters;
-int (*callback)(void* context, const void* input, void* output);
-void* callback_context;
+enum class Use : uint32_t { kFree, kIdle, kBusy };
 
-npuseal_error start_npu(const char* folder) {
-  if (npuseal_error error = npu::load(folder)) return error;
-  counters.npu_starts = 1;
-  return npu::start();
+struct Handle {
+  std::atomic<Use> use;
+  bool is_strict, has_npu;
+  uint32_t instance;  // while it has the NPU
+  void* context;
+  npuseal_stats stats;
+};
+
+Handle handles[kInstances];
+// Apart from the handles, so that policy sees that nothing but an application's options fills them.
+int (*callbacks[kInstances])(void* context, const void* input, void* output);
+
+bool change(Handle& handle, Use from, Use to) { return handle.use.compare_exchange_strong(from, to); }
+
+// Held around every call to the driver, which does not promise to be safe for threads.
+class DriverLock {
+ public:
+  DriverLock() { pthread_mutex_lock(&mutex_); }
+  ~DriverLock() { pthread_mutex_unlock(&mutex_); }
+  DriverLock(const DriverLock&) = delete;
+
+ private:
+  static inline pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+};
+
+// libGAL ends the process if it cannot open one of these two nodes, so try them first, as it would.
+// The virtual device has no libGAL, and needs no node.
+npuseal_status probe_device() {
+  if (!gcoOS_Allocate) return NPUSEAL_OK;
+  int node = open("/dev/galcore", O_RDWR | O_CLOEXEC);
+  if (node < 0 && errno == ENOENT) node = open("/dev/graphics/galcore", O_RDWR | O_CLOEXEC);
+  if (node < 0) return errno == ENOENT ? NPUSEAL_NO_DEVICE : NPUSEAL_DEVICE_REFUSED;
+  close(node);
+  return NPUSEAL_OK;
 }
 
-// A function of its own, so that policy sees the call go through the variable that npuseal_open filled.
-__attribute__((noipa)) int call_back(const void* input, void* output) {
-  return callback(callback_context, input, output);
+npuseal_status start_npu(Handle& handle, const char* folder) {
+  const DriverLock lock;
+  for (handle.instance = 0; npu::is_taken(handle.instance);) {
+    if (++handle.instance == kInstances) return NPUSEAL_TOO_MANY;
+  }
+  if (npuseal_status status = npu::load(handle.instance, folder)) return status;
+  npuseal_status status = probe_device();
+  if (!status) {
+    handle.stats.npu_starts = 1;
+    status = npu::start(handle.instance);
+  }
+  if (status) npu::stop(handle.instance);
+  return status;
 }
 
-npuseal_error run_on_cpu(const void* input, void* output, size_t size) {
-  if (callback) return call_back(input, output) == 0 ? nullptr : "the application's CPU path failed";
+// A function of its own, so that policy sees the call go through `callbacks`.
+__attribute__((noipa)) int call_back(size_t index, const void* input, void* output) {
+  return callbacks[index](handles[index].context, input, output);
+}
+
+npuseal_status run_on_cpu(size_t index, const void* input, void* output, size_t size) {
+  if (callbacks[index]) return call_back(index, input, output) == 0 ? NPUSEAL_OK : NPUSEAL_CALLBACK_FAILED;
   look_up(reinterpret_cast<const uint8_t*>(weights()), weights_start->size, input, output, size);
-  return nullptr;
+  return NPUSEAL_OK;
+}
+
+npuseal_status run_frame(Handle& handle, const void* input, void* output, size_t input_size) {
+  if (handle.has_npu) {
+    const DriverLock lock;
+    handle.stats.failure = npu::infer(handle.instance, static_cast<const char*>(input), static_cast<char*>(output));
+    handle.has_npu = !handle.stats.failure;  // a graph that has failed is not touched again, even to free it
+  }
+  if (handle.has_npu || handle.is_strict) return handle.stats.failure;
+  return run_on_cpu(&handle - handles, input, output, input_size);
+}
+
+// It fills `stats` even when it gives no handle.
+__attribute__((noipa)) npuseal_status create(const npuseal_options* options, Handle** result, npuseal_stats* stats) {
+  if (!options || options->mode > NPUSEAL_STRICT) return NPUSEAL_BAD_OPTIONS;
+  if (options->mode != NPUSEAL_CPU && !options->folder) return NPUSEAL_NO_FOLDER;
+  if (options->mode != NPUSEAL_STRICT && !options->cpu && weights_start->size == 0) return NPUSEAL_NO_CALLBACK;
+  size_t index = 0;
+  while (!change(handles[index], Use::kFree, Use::kBusy)) {
+    if (++index == kInstances) return NPUSEAL_TOO_MANY;
+  }
+  Handle& handle = handles[index];
+  callbacks[index] = options->cpu;
+  handle.context = options->context;
+  handle.is_strict = options->mode == NPUSEAL_STRICT;
+  handle.stats = {};
+  handle.has_npu = options->mode != NPUSEAL_CPU && !(handle.stats.failure = start_npu(handle, options->folder));
+  *stats = handle.stats;
+  const bool is_usable = handle.has_npu || !handle.is_strict;
+  handle.use = is_usable ? Use::kIdle : Use::kFree;
+  if (!is_usable) return stats->failure;
+  *result = &handle;
+  return NPUSEAL_OK;
+}
+
+// Calls `work` with the handle to itself.
+template <typename Work>
+npuseal_status with(Handle* handle, Use afterwards, Work work) {
+  if (!handle || handle->use == Use::kFree) return NPUSEAL_NOT_OPEN;
+  if (!change(*handle, Use::kIdle, Use::kBusy)) return NPUSEAL_BUSY;
+  const npuseal_status status = work();
+  handle->use = afterwards;
+  return status;
 }
 
 }  // namespace
@@ -34,36 +128,66 @@ npuseal_error run_on_cpu(const void* input, void* output, size_t size) {
 
 using namespace npuseal;
 
-extern "C" npuseal_error npuseal_open(const npuseal_options* options) {
-  if (is_open) return "this graph is already open";
-  if (!options || options->mode > NPUSEAL_STRICT) return "expected options with a known mode";
-  if (options->mode != NPUSEAL_CPU && !options->folder) return "expected the folder that holds graph.nb";
-  if (options->mode != NPUSEAL_STRICT && !options->cpu && weights_start->size == 0) {
-    return "this graph has no table, so the cpu and hybrid modes need a callback";
-  }
-  callback = options->cpu;
-  callback_context = options->context;
-  is_strict = options->mode == NPUSEAL_STRICT;
-  counters = {};
-  if (options->mode != NPUSEAL_CPU) has_npu = !(counters.failure = start_npu(options->folder));
-  is_open = has_npu || !is_strict;
-  return is_open ? nullptr : counters.failure;
+extern "C" npuseal_status npuseal_export_create(const npuseal_options* options, Handle** handle) {
+  if (!handle) return NPUSEAL_BAD_OPTIONS;
+  *handle = nullptr;
+  npuseal_stats stats;
+  return create(options, handle, &stats);
 }
 
-extern "C" npuseal_error npuseal_run(const void* input, size_t input_size, void* output, size_t output_size) {
-  if (!is_open) return "this graph is not open";
-  if (!input || !output || input_size != npu::frame_bytes(kInput) || output_size != npu::frame_bytes(kOutput)) {
-    return "expected one whole input frame, and room for exactly one output frame";
-  }
-  if (has_npu) has_npu = !(counters.failure = npu::infer(static_cast<const char*>(input), static_cast<char*>(output)));
-  const npuseal_error error = has_npu ? nullptr : is_strict ? counters.failure : run_on_cpu(input, output, input_size);
-  ++(error ? counters.failed_frames : has_npu ? counters.npu_frames : counters.cpu_frames);
-  return error;
+extern "C" npuseal_status npuseal_export_infer(Handle* handle, const void* input, size_t input_size, void* output,
+                                               size_t output_size) {
+  return with(handle, Use::kIdle, [&]() -> npuseal_status {
+    if (!input || !output || input_size != npu::frame_bytes(kInput) || output_size != npu::frame_bytes(kOutput)) {
+      return NPUSEAL_BAD_FRAME;
+    }
+    const npuseal_status status = run_frame(*handle, input, output, input_size);
+    ++(status ? handle->stats.failed_frames : handle->has_npu ? handle->stats.npu_frames : handle->stats.cpu_frames);
+    return status;
+  });
 }
 
-extern "C" void npuseal_get_counters(npuseal_counters* result) { *result = counters; }
+extern "C" npuseal_status npuseal_export_stats(Handle* handle, npuseal_stats* stats) {
+  if (!stats) return NPUSEAL_BAD_OPTIONS;
+  return with(handle, Use::kIdle, [&] {
+    *stats = handle->stats;
+    return NPUSEAL_OK;
+  });
+}
 
-extern "C" void npuseal_close() {
-  if (has_npu) vx::release(0);  // a driver that has failed is not called again, even to clean up
-  is_open = has_npu = false;
+extern "C" npuseal_status npuseal_export_destroy(Handle* handle) {
+  return with(handle, Use::kFree, [&] {
+    if (handle->has_npu) {
+      const DriverLock lock;
+      npu::stop(handle->instance);
+    }
+    return NPUSEAL_OK;
+  });
+}
+
+extern "C" const char* npuseal_export_message(npuseal_status status) { return describe(status); }
+
+// The first release's functions, which share one handle.
+
+static Handle* shared;
+static npuseal_stats last_stats;  // they outlive the handle
+
+static npuseal_error error_of(npuseal_status status) { return status ? describe(status) : nullptr; }
+
+extern "C" npuseal_error npuseal_export_open(const npuseal_options* options) {
+  return error_of(shared ? NPUSEAL_ALREADY_OPEN : create(options, &shared, &last_stats));
+}
+
+extern "C" npuseal_error npuseal_export_run(const void* input, size_t input_size, void* output, size_t output_size) {
+  return error_of(npuseal_export_infer(shared, input, input_size, output, output_size));
+}
+
+extern "C" void npuseal_export_counters(npuseal_counters* counters) {
+  const npuseal_stats& stats = shared ? shared->stats : last_stats;
+  *counters = {stats.npu_frames, stats.cpu_frames, stats.failed_frames, stats.npu_starts, error_of(stats.failure)};
+}
+
+extern "C" void npuseal_export_close() {
+  npuseal_export_stats(shared, &last_stats);
+  if (npuseal_export_destroy(shared) == NPUSEAL_OK) shared = nullptr;
 }

@@ -14,24 +14,24 @@
 namespace npuseal::npu {
 namespace {
 
-char* nbg;
+char* nbgs[kInstances];
 
 // The vendor's loader takes no length and checks no CRC: a damaged NBG hangs, crashes or computes nonsense.
-Error read_pinned(int file, char* bytes) {
+npuseal_status read_pinned(int file, char* bytes) {
   if (read_all(file, bytes, pin.size + 1) != static_cast<ssize_t>(pin.size)) {
-    return "graph.nb is not the NBG that this program was built for: its size differs";
+    return NPUSEAL_WRONG_NBG_SIZE;
   }
   uint8_t digest[32];
   sha256(bytes, pin.size, digest);
-  if (memcmp(digest, pin.sha256, sizeof digest) != 0) {
-    return "graph.nb is not the NBG that this program was built for: its SHA-256 differs";
-  }
-  return nullptr;
+  return memcmp(digest, pin.sha256, sizeof digest) == 0 ? NPUSEAL_OK : NPUSEAL_WRONG_NBG_HASH;
+}
+
+void unload(uint32_t instance) {
+  free(nbgs[instance]);
+  nbgs[instance] = nullptr;
 }
 
 }  // namespace
-
-const char kNotFound[] = "graph.nb cannot be opened; it belongs beside this file, or one folder up";
 
 size_t frame_bytes(Role role) {
   size_t bytes = 0;
@@ -52,43 +52,49 @@ ssize_t read_all(int descriptor, void* data, size_t size) {
   return done;
 }
 
-Error load(const char* folder) {
+bool is_taken(uint32_t instance) { return nbgs[instance]; }
+
+npuseal_status load(uint32_t instance, const char* folder) {
   char path[PATH_MAX];
-  if (snprintf(path, sizeof path, "%s/graph.nb", folder) >= PATH_MAX) return "the path of graph.nb is too long";
+  if (snprintf(path, sizeof path, "%s/graph.nb", folder) >= PATH_MAX) return NPUSEAL_PATH_TOO_LONG;
   const int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) return kNotFound;
-  char* bytes = static_cast<char*>(malloc(pin.size + 1));
-  const Error error = bytes ? read_pinned(file, bytes) : "there is no memory for the NBG";
+  if (file < 0) return NPUSEAL_NO_NBG;
+  char* bytes = nbgs[instance] = static_cast<char*>(malloc(pin.size + 1));
+  const npuseal_status status = bytes ? read_pinned(file, bytes) : NPUSEAL_NO_MEMORY;
   close(file);
-  free(error ? bytes : nbg);
-  if (!error) nbg = bytes;
-  return error;
+  if (status) unload(instance);
+  return status;
 }
 
-Error start() {
-  if (!vx::create_graph(0)) return "TIM-VX did not create the graph and its tensors";
-  vx::add_nbg(0, nbg);
-  return vx::prepare(0) ? nullptr : "the driver refused the NBG; is it for this chip and this driver?";
+npuseal_status start(uint32_t instance) {
+  if (!vx::create_graph(instance)) return NPUSEAL_NO_GRAPH;
+  vx::add_nbg(instance, nbgs[instance]);
+  return vx::prepare(instance) ? NPUSEAL_OK : NPUSEAL_NBG_REFUSED;
 }
 
-Error put(const char* input) {
+void stop(uint32_t instance) {
+  vx::release(instance);
+  unload(instance);
+}
+
+npuseal_status put(uint32_t instance, const char* input) {
   for (uint32_t i = 0; i < table().input_count; input += tensor_rows()[i++].bytes) {
-    if (!vx::set_input(0, i, input)) return "the driver refused an input";
+    if (!vx::set_input(instance, i, input)) return NPUSEAL_INPUT_REFUSED;
   }
-  return nullptr;
+  return NPUSEAL_OK;
 }
 
-Error run() { return vx::run(0) ? nullptr : "the NPU failed to run the graph"; }
+npuseal_status run(uint32_t instance) { return vx::run(instance) ? NPUSEAL_OK : NPUSEAL_RUN_FAILED; }
 
-Error get(char* output) {
+npuseal_status get(uint32_t instance, char* output) {
   for (uint32_t i = table().input_count; i < table().tensor_count; output += tensor_rows()[i++].bytes) {
     Guarded buffer(tensor_rows()[i].bytes);
-    if (!buffer) return "there is no memory for an output";
-    if (!vx::get_output(0, i, buffer.data())) return "the driver gave no output";
-    if (!buffer.intact()) return "a canary changed: the driver wrote outside an output buffer";
+    if (!buffer) return NPUSEAL_NO_MEMORY;
+    if (!vx::get_output(instance, i, buffer.data())) return NPUSEAL_NO_OUTPUT;
+    if (!buffer.intact()) return NPUSEAL_OVERRUN;
     memcpy(output, buffer.data(), tensor_rows()[i].bytes);
   }
-  return nullptr;
+  return NPUSEAL_OK;
 }
 
 }  // namespace npuseal::npu

@@ -11,16 +11,18 @@
 #include "lookup.h"
 #include "npu.h"
 #include "process.h"
+#include "status.h"
 
 namespace npuseal {
 namespace {
 
+constexpr uint32_t kInstance = 0;
 int results;  // what was standard output
 char *input, *output;
 size_t input_bytes, output_bytes;
 
-void check(npu::Error error) {
-  if (error) fail(error);
+void check(npuseal_status status) {
+  if (status) fail(describe(status));
 }
 
 char* allocate(size_t size) {
@@ -33,12 +35,12 @@ char* allocate(size_t size) {
 void load_nbg() {
   char folder[PATH_MAX] = {};
   if (readlink("/proc/self/exe", folder, sizeof folder - 1) <= 0) fail("this program cannot find its own file");
-  npu::Error error = npu::kNotFound;
-  for (int level = 0; level < 2 && error == npu::kNotFound; ++level) {
+  npuseal_status status = NPUSEAL_NO_NBG;
+  for (int level = 0; level < 2 && status == NPUSEAL_NO_NBG; ++level) {
     if (char* name = strrchr(folder, '/')) *name = '\0';
-    error = npu::load(folder);
+    status = npu::load(kInstance, folder);
   }
-  check(error);
+  check(status);
 }
 
 void begin() {
@@ -50,7 +52,7 @@ void begin() {
   output = allocate(output_bytes = npu::frame_bytes(kOutput));
   arm_watchdog();
   load_nbg();
-  check(npu::start());
+  check(npu::start(kInstance));
   disarm_watchdog();
 }
 
@@ -62,7 +64,7 @@ bool read_frame() {
 
 void answer_frame() {
   arm_watchdog();
-  check(npu::infer(input, output));
+  check(npu::infer(kInstance, input, output));
   disarm_watchdog();  // waiting for the caller is no hang
   write_all(results, output, output_bytes);
 }
@@ -136,11 +138,11 @@ void bench() {
     make_frame(mask);
     arm_watchdog();
     const uint64_t start = now();
-    check(npu::put(input));
+    check(npu::put(kInstance, input));
     const uint64_t copied = now();
-    check(npu::run());
+    check(npu::run(kInstance));
     const uint64_t ran = now();
-    check(npu::get(output));
+    check(npu::get(kInstance, output));
     const uint64_t read = now();
     disarm_watchdog();
     write_all(results, output, output_bytes);

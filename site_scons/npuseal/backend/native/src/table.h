@@ -11,7 +11,7 @@ namespace npuseal {
 enum Role : uint32_t { kInput, kOutput, kConstant, kTransient };
 enum Quantisation : uint32_t { kUnquantised, kAffine, kFixedPoint };
 constexpr uint32_t kNone = 0xffffffff;
-constexpr uint32_t kInstances = 16;  // how many times the graph can be on the NPU at once
+constexpr uint32_t kInstances = 64;  // how many times the graph can be on the NPU at once
 
 struct TensorRow {
   uint32_t role, type, rank, shape[6], bytes;

@@ -54,13 +54,28 @@ TensorSpec spec_of(const TensorRow& row) {
           quantization_of(row)};
 }
 
-// What the last owner's destructor does. The real one calls through a helper that policy cannot follow.
-__attribute__((always_inline)) inline void release_slot(Slot& slot) {
-  auto* block = reinterpret_cast<std::_Sp_counted_base<>* const volatile*>(&slot)[1];
-  if (block->_M_get_use_count() != 1) return;
-  block->_M_dispose();
-  block->_M_destroy();
+// A std::shared_ptr's control block. No other thread shares these objects.
+struct Counts {
+  void* vtable;
+  int owners, watchers;  // all the owners together are one watcher
+};
+static_assert(sizeof(Counts) == sizeof(std::_Sp_counted_base<>));
+
+std::_Sp_counted_base<>* volatile& block_of(Slot& slot) {
+  return reinterpret_cast<std::_Sp_counted_base<>* volatile*>(&slot)[1];
 }
+
+// What a std::shared_ptr's destructor does. The real one calls through a helper that policy cannot follow.
+__attribute__((always_inline)) inline void release_slot(Slot& slot) {
+  auto* block = block_of(slot);
+  block_of(slot) = nullptr;
+  auto* counts = reinterpret_cast<volatile Counts*>(block);
+  if (!block || --counts->owners != 0) return;
+  block->_M_dispose();
+  if (--counts->watchers == 0) block->_M_destroy();
+}
+
+PROVABLE void release_tensor(uint32_t instance, uint32_t index) { release_slot(tensor_slot(instance, index)); }
 
 PROVABLE void new_context(uint32_t instance) {
   new (&context_slots[instance]) std::shared_ptr<Context>(Context::Create());
@@ -105,6 +120,7 @@ PROVABLE void add_nbg(uint32_t instance, const char* nbg) {
   Operation& operation = construct<ops::NBG>(instance, slot, nbg, inputs, outputs);
   for (uint32_t i = 0; i < inputs; ++i) operation.BindInput(tensor(instance, i));
   for (uint32_t i = 0; i < outputs; ++i) operation.BindOutput(tensor(instance, inputs + i));
+  --reinterpret_cast<volatile Counts*>(block_of(slot))->owners;  // the graph is the other owner, and frees it
 }
 
 PROVABLE bool measure_nbg(size_t* size) { return graph(0).CompileToBinary(nullptr, size); }
@@ -123,8 +139,8 @@ PROVABLE bool get_output(uint32_t instance, uint32_t index, void* data) {
   return tensor(instance, index)->CopyDataFromTensor(data);
 }
 
-// The small objects that stand for the tensors and the NBG stay behind; see construct().
 PROVABLE void release(uint32_t instance) {
+  for (uint32_t index = 0; index < table().tensor_count; ++index) release_tensor(instance, index);
   release_slot(graph_slots[instance]);
   release_slot(context_slots[instance]);
 }

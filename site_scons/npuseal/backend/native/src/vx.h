@@ -13,7 +13,7 @@ bool prepare(uint32_t instance);  // only once: after a failure, TIM-VX answers 
 bool set_input(uint32_t instance, uint32_t tensor, const void* data);
 bool run(uint32_t instance);
 bool get_output(uint32_t instance, uint32_t tensor, void* data);
-void release(uint32_t instance);  // all that a successful create_graph and the later calls made
+void release(uint32_t instance);  // all that was made, even by a call that failed
 
 // Compiling, which uses instance 0.
 bool measure_nbg(size_t* size);

@@ -1,0 +1,53 @@
+"""What an application is built with: the library's header, its pkg-config file and its CMake package."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from npuseal.backend.lookup import gets_table
+from npuseal.backend.native.render import render
+from npuseal.backend.table import INSTANCES
+from npuseal.bundle.members import library_name, packages_of
+from npuseal.graph.model import MAX_RANK, Graph, Shape, Tensor
+
+HERE = Path(__file__).parent
+INTERFACE_VERSION = 2  # the first had no handles
+
+
+class _Port(NamedTuple):
+    tensor: Tensor
+    offset: int
+    shape: Shape  # padded to the C array's length
+    scale: float
+
+
+def library_header(graph: Graph) -> bytes:
+    return render(
+        HERE / "templates/library.h.j2",
+        name=graph.name,
+        prefix=library_name(graph.name),
+        types=(HERE / "src/npuseal_types.h").read_text(),
+        frames={"input": [*_ports(graph.select(graph.inputs))], "output": [*_ports(graph.select(graph.outputs))]},
+        has_table=gets_table(graph),
+        max_handles=INSTANCES,
+    )
+
+
+def library_packages(graph: str, device_folder: str) -> dict[str, bytes]:
+    """By their names in a bundle. They find the header and the library from their own place.
+
+    `device_folder` is where an application looks for the published folder when it runs, unless it is told another.
+    """
+    values = {"name": graph, "prefix": library_name(graph), "version": INTERFACE_VERSION}
+    return {
+        member: render(HERE / f"templates/library{Path(member).suffix}.j2", device_folder=device_folder, **values)
+        for member in packages_of(graph).values()
+    }
+
+
+def _ports(tensors: Sequence[Tensor]) -> Iterator[_Port]:
+    offset = 0
+    for tensor in tensors:
+        scale = tensor.scales[0] if tensor.scales else 2.0 ** -(tensor.position or 0)
+        yield _Port(tensor, offset, (*tensor.shape, *[0] * MAX_RANK)[:MAX_RANK], scale)
+        offset += tensor.nbytes
