@@ -308,10 +308,11 @@ def test_a_wrong_import_says_why(copy, arguments, status, message):
 
 
 def test_one_toml_file_adds_a_board(project):
-    example = re.search(r"```toml\n(.*?)```", (REPOSITORY / "docs/targets.md").read_text(), re.DOTALL)[1]
+    short, example = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/targets.md").read_text(), re.DOTALL)[:2]
+    project.write("toolchains/targets/short.toml", short)
     project.write("toolchains/targets/myboard.toml", example)
     listed = {each["name"]: each for each in json.loads(project.npuseal("targets", "--json").stdout)["targets"]}
-    assert listed["myboard"]["chip"]["customer_id"] == 0x9F
+    assert listed["myboard"]["chip"]["customer_id"] == listed["short"]["chip"]["customer_id"] == 0x9F
     assert 0x1000E in listed["a311d"]["nbg_versions"]
     assert "product 0x9f" in project.scons("graph=erf_mask", "target=myboard").stdout
     assert "erf_mask for myboard" in project.npuseal("verify", project.bundle(target="myboard")).stdout
