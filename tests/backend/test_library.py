@@ -10,6 +10,8 @@ from npuseal.backend import table
 from npuseal.backend.native.application import library_header
 from npuseal.backend.native.programs import SOURCES, ProgramBuilder
 from npuseal.devices.device import Task
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import Settings
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.graph.oracle import Oracle
 from npuseal.policy import Subject, check
@@ -157,6 +159,13 @@ def test_a_bundle_of_format_1_may_not_probe(members):
 def test_threads_with_a_handle_each_get_their_own_frames(application):
     said = application("threads", program="handles")
     assert said["thread"] == ["20 on the NPU, 0 wrong"] * 4
+
+
+def test_on_openvx_it_is_the_same_library(application, members):
+    library = ExecutionContext(Settings(runtime="openvx")).programs(SIM).library(GRAPH, members["graph.nb"]).binary
+    assert application(STRICT, library=library) == application(STRICT)
+    assert application("threads", program="handles", library=library)["thread"] == ["20 on the NPU, 0 wrong"] * 4
+    assert application("leaks", program="handles", library=library)["grew"] == ["0 bytes, status 0"]
 
 
 def test_a_handle_refuses_what_overlaps_and_they_run_out(application):

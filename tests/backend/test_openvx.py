@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,7 @@ from npuseal.graph.passes import run_passes
 from npuseal.policy.elf import parse_elf
 from npuseal.schema import sha256
 from npuseal.targets.target import parse_target
-from projects import Folder
+from projects import REPOSITORY, Folder
 from sdks import standin_sdk
 from sketches import Sketch, prober
 from standins import standin, standin_root  # noqa: F401
@@ -121,6 +122,8 @@ def test_it_is_published_and_runs_with_only_the_library_that_the_target_names(co
     assert publish(copy, BUNDLE, other).returncode == 0
     copy.npuseal("audit", "root")
     copy.npuseal("run", "erf_mask", "stream", "--frames", "3", "--image", "root")
+    example = copy.run(sys.executable, REPOSITORY / "examples/c/simulate.py", "root", "strict")
+    assert "5 frames on the NPU, 0 on the CPU" in example.stdout
     (copy / "root/lib64" / name).rename(copy / "root/lib64" / other)
     assert f"needs {name}, which is missing" in copy.npuseal("audit", "root", status=1).output
 
