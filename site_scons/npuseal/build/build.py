@@ -87,7 +87,8 @@ class Build:
 
     @cached_property
     def target(self) -> "Target":
-        return self.project.target(self.target_name)
+        """With the ABI of the user's SDK, if there is one."""
+        return self.programs.target if self.options.sdk else self.project.target(self.target_name)
 
     @cached_property
     def graph(self) -> "Graph":
@@ -124,7 +125,7 @@ class Build:
 
     @cached_property
     def programs(self) -> "ProgramBuilder":
-        return self.context.programs(self.target)
+        return self.context.programs(self.project.target(self.target_name))
 
     @property
     def libraries(self) -> Mapping[str, bytes]:

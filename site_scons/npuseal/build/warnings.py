@@ -15,6 +15,8 @@ def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Ite
     if "device" not in {made.origin, qualification.ran_on}:  # or else a board has shown what its driver takes
         yield from _too_new(made.nbg.version, build.target)
     graph, expected = build.graph, build.read("vectors/expected.bin")
+    if build.libraries and build.programs.sdk.vtables is None:
+        yield "the SDK's libtim-vx.so does not show its vtables, so they were not checked against its headers."
     if expected and is_constant(graph, graph.unpack(graph.outputs, expected)):
         yield (
             "every vector has the same expected outputs, so a runner that computed nothing would pass. "

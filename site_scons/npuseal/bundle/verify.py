@@ -7,7 +7,7 @@ from npuseal import policy
 from npuseal.backend.chip.reference import check_arithmetic
 from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
-from npuseal.bundle.libraries import TIM_VX, check_library
+from npuseal.bundle.libraries import TIM_VX, check_library, sealed_target
 from npuseal.bundle.manifest import NbgFacts
 from npuseal.bundle.members import binaries_of, header_of, packages_of, policy_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
@@ -64,6 +64,7 @@ def verify(
             check_arithmetic(graph, bundle.arithmetic, f"{source}: arithmetic.json")
         for name in _libraries(bundle):
             check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
+        target = sealed_target(bundle.members, source, target)
         reports = {name: _check_binary(bundle, target, name, rules, is_own=is_own) for name, rules in policies.items()}
     except InputError as error:  # the bundle was read; what is inside it is refused
         raise RefusedError(error.message, ALTERED) from None
@@ -76,7 +77,7 @@ def subject_of(bundle: Bundle, member: str, target: Target) -> policy.Subject:
     """A sealed binary, with all that was sealed for policy to hold it against."""
     return policy.Subject(
         parse_elf(bundle.member(member), f"{bundle.source}: {member}"),
-        target,
+        sealed_target(bundle.members, bundle.source, target),
         bundle.graph,
         bundle.member("graph.nb"),
         sealed_plan=bundle.plan,

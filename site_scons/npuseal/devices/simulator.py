@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.backend.lowerings import used_kernels
+from npuseal.backend.native.headers import headers_for
 from npuseal.backend.native.programs import SOURCES
 from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
+from npuseal.policy.vtables import METHODS, SLOT_BYTES, VTABLES
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
-from npuseal.targets.target import OPENVX_NAMES
+from npuseal.targets.releases import PREVIOUS
+from npuseal.targets.target import OPENVX_NAMES, Abi
 from npuseal.tools import Tool, built_once, require
 
 BRIDGE = SOURCES.with_name("bridge")
 SHARED_HEADERS = ("words.h", "guarded.h", "openvx.h")
 LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
 COMPILER = "/compiler"  # where a qualified package's libraries are mounted, if one takes the simulator's place
+VTABLE_SLOTS = 32  # more than any release has
 SYSTEM = (
     *("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"),
     *("libstdc++.so.6", "libgcc_s.so.1"),
@@ -37,6 +41,10 @@ class SimulatorFiles:
 
     @functools.cached_property
     def root(self) -> Path:
+        """The root file system for the TIM-VX that a target has by default."""
+        return self.root_for(Abi())
+
+    def root_for(self, abi: Abi) -> Path:
         """An AArch64 root file system: glibc 2.17, the C++ runtime, and the bridges as its TIM-VX and OpenVX."""
 
         def build(folder: Path) -> None:
@@ -44,13 +52,13 @@ class SimulatorFiles:
             _copy(map(self.cross.runtime_library, SYSTEM), folder / "lib64")
             _strip(self.cross, folder / "lib64" / "libstdc++.so.6")
             flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s", "-Wl,-soname,libtim-vx.so"]
-            (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags))
+            (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags, abi))
             # With no soname, a program needs it by the name that it was linked against.
-            openvx = self._bridge(self.cross, "openvx_guest", ["-shared", "-fPIC", "-fvisibility=hidden", "-s"])
+            openvx = self._bridge(self.cross, "openvx_guest", ["-shared", "-fPIC", "-fvisibility=hidden", "-s"], abi)
             for name in OPENVX_NAMES:
                 (folder / "lib64" / name).write_bytes(openvx)
 
-        return built_once("device-root", [self.cross.identity, self._sources], build)
+        return built_once("device-root", [self.cross.identity, self._sources, str(_vtables(abi))], build)
 
     @functools.cached_property
     def host(self) -> Path:
@@ -68,7 +76,7 @@ class SimulatorFiles:
                 *("-Lvendor/lib", "-Wl,--allow-shlib-undefined", "-pthread"),
             ]
             for end, library in (("server", "-ltim-vx"), ("openvx_server", "-l:libOpenVX.so.1")):
-                (folder / "bin" / end).write_bytes(self._bridge(self.native, end, [library, *flags]))
+                (folder / "bin" / end).write_bytes(self._bridge(self.native, end, [library, *flags], Abi()))
                 (folder / "bin" / end).chmod(0o755)
 
         return built_once("host", self._host_inputs, build)
@@ -105,8 +113,13 @@ class SimulatorFiles:
 
     @property
     def interface(self) -> Sdk:
+        """The interface for the TIM-VX that a target has by default."""
+        return self.interface_for(Abi())
+
+    def interface_for(self, abi: Abi) -> Sdk:
         """The vendor's headers, and a library that has the vendor's soname and symbols."""
-        return Sdk(require(Tool.TIM_VX_SDK) / "include", self.root / "lib64" / "libtim-vx.so", Tool.TIM_VX_SDK.pin)
+        include, digest = headers_for(abi)
+        return Sdk(include, self.root_for(abi) / "lib64" / "libtim-vx.so", digest)
 
     @property
     def _host_inputs(self) -> list[str]:
@@ -117,16 +130,26 @@ class SimulatorFiles:
         own = fingerprint([Path(__file__), *files_under(BRIDGE), *(SOURCES / name for name in SHARED_HEADERS)])
         return sha256(f"{own} {Tool.TIM_VX_SDK.pin} {[(k.name, k.parameters) for k in used_kernels()]}".encode())
 
-    def _bridge(self, compiler: Compiler, end: str, flags: list[str]) -> bytes:
+    def _bridge(self, compiler: Compiler, end: str, flags: list[str], abi: Abi) -> bytes:
         constructors = list({kernel.cpp_class: kernel for kernel in used_kernels()}.values())
+        values = {"kernels": constructors, "vtables": _vtables(abi), "has_int_flags": abi.vtables == PREVIOUS.vtables}
         inputs: dict[str, Bytes | Path] = {
             "bridge": BRIDGE,
             "src": SOURCES,
             "vendor": require(Tool.TIM_VX_SDK),
-            **{each.stem: render(each, kernels=constructors) for each in BRIDGE.glob(f"{end}_*.j2")},
+            **{each.stem: render(each, **values) for each in BRIDGE.glob(f"{end}_*.j2")},
         }
         includes = ["-I.", "-Isrc", "-isystem", "vendor/include"]
         return compiler.build([*COMMON_FLAGS, "-O1", *includes, f"bridge/{end}.cc", *flags], inputs)
+
+
+def _vtables(abi: Abi) -> dict[str, tuple[str, list[str | None]]]:
+    """By class: its vtable's symbol, and the method in each slot that the bridge carries."""
+    methods = {(name.partition("::")[0], offset): METHODS.get(name) for name, offset in abi.vtables.items()}
+    return {
+        name: (symbol, [methods.get((name, slot * SLOT_BYTES)) for slot in range(VTABLE_SLOTS)])
+        for name, symbol in VTABLES.items()
+    }
 
 
 def _copy(paths: Iterable[Path], folder: Path) -> None:

@@ -76,7 +76,7 @@ class VirtualDevice:
                 (stage / name).write_bytes(content)
             for path in (stage, *stage.rglob("*")):
                 path.chmod(0o755)
-            root = (self.root or self.simulator_files.root).absolute()
+            root = (self.root or self.simulator_files.root_for(self.target.abi)).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
             is_profiled = task.profile and self.origin == "simulator"
             yield Job(

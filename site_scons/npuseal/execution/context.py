@@ -7,6 +7,7 @@ from pathlib import Path
 from npuseal.backend.native.programs import ProgramBuilder
 from npuseal.backend.native.sdk import load_sdk
 from npuseal.backend.native.toolchain import Compiler
+from npuseal.bundle.libraries import sealed_target
 from npuseal.devices.device import Device
 from npuseal.devices.simulator import SimulatorFiles
 from npuseal.devices.virtual import VirtualDevice
@@ -62,9 +63,10 @@ class ExecutionContext:
             NpusealError: The SDK is not fit for the target, or a tool cannot be fetched.
 
         """
-        sdk = load_sdk(self.settings.sdk, target) if self.settings.sdk else self.simulator_files.interface
-        openvx = self.simulator_files.root / "lib64" / target.abi.openvx if self.settings.runtime == "openvx" else None
-        return ProgramBuilder(self.simulator_files.cross, sdk, target, openvx)
+        simulator, folder = self.simulator_files, self.settings.sdk
+        sdk = load_sdk(folder, target, simulator.cross) if folder else simulator.interface_for(target.abi)
+        openvx = simulator.root / "lib64" / target.abi.openvx if self.settings.runtime == "openvx" else None
+        return ProgramBuilder(simulator.cross, sdk, sealed_target(sdk.shipped, str(folder), target), openvx)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
         """Choose the device that the settings name. A live one is not contacted yet.

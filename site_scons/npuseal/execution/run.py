@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from npuseal import files
+from npuseal.bundle.libraries import sealed_target
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError
 from npuseal.execution import frames as frame_files
@@ -142,6 +143,7 @@ def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
 
 
 def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:
-    target, context = project.target(runnable.manifest.target), ExecutionContext(settings, project.device_records)
+    target = sealed_target(runnable.members, runnable.graph.name, project.target(runnable.manifest.target))
+    context = ExecutionContext(settings, project.device_records)
     context.require_runnable(target, has_sdk=not runnable.manifest.needs_tim_vx)
     return Modes(runnable, context, LoggingDevice(context.device(target, root), project.root / "dist" / "logs"))

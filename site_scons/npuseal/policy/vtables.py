@@ -11,6 +11,11 @@ from npuseal.targets.releases import OLDER, RELEASES
 
 SLOT_BYTES = 8
 FIRST_SLOT = 16  # an object points past its vtable's offset-to-top and type information
+VTABLES = {
+    "Context": "_ZTVN3tim2vx11ContextImplE",
+    "Graph": "_ZTVN3tim2vx9GraphImplE",
+    "Tensor": "_ZTVN3tim2vx10TensorImplE",
+}
 METHODS = {
     "Context::CreateGraph": "_ZN3tim2vx11ContextImpl11CreateGraphEv",
     "Graph::CreateTensor": "_ZN3tim2vx9GraphImpl12CreateTensorERKNS0_10TensorSpecEPKv",
@@ -31,8 +36,7 @@ def vtables_of(elf: Elf) -> dict[str, int] | None:
     }
     found = {}
     for method, symbol in METHODS.items():
-        implementation = f"{method.partition('::')[0]}Impl"
-        vtable = addresses.get(f"_ZTVN3tim2vx{len(implementation)}{implementation}E")
+        vtable = addresses.get(VTABLES[method.partition("::")[0]])
         if vtable is None or symbol not in addresses:
             return None
         places = itertools.takewhile(pointers.__contains__, itertools.count(vtable + FIRST_SLOT, SLOT_BYTES))

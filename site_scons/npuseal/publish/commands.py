@@ -122,8 +122,7 @@ def new_image(project: Project, folder: Path, target: str) -> None:
     """Write the virtual device's root file system, recorded as being for `target`."""
     from npuseal.execution.context import ExecutionContext
 
-    project.target(target)
-    system = ExecutionContext().simulator_files.root
+    system = ExecutionContext().simulator_files.root_for(project.target(target).abi)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists", "Choose a new or an empty folder.")
     folder.parent.mkdir(parents=True, exist_ok=True)

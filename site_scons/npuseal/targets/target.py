@@ -8,6 +8,7 @@ from pydantic import Field, StringConstraints, model_validator
 from npuseal.errors import InputError
 from npuseal.schema import Bytes, Model, Name, validate
 from npuseal.targets.profile import Profile
+from npuseal.targets.releases import CURRENT, RELEASES, WAY_FORWARD
 from npuseal.text import load_toml
 
 OpenVxName = Literal["libOpenVX.so.1", "libOpenVX.so"]
@@ -41,19 +42,26 @@ class Abi(Model):
     )
     openvx: OpenVxName = "libOpenVX.so.1"  # what runtime=openvx asks the loader for
     branch_protection: tuple[Literal["bti", "pac"], ...] = ()
-    # Where TIM-VX's virtual methods lie. Every build measures these in the headers that it uses, and stops
-    # if they differ. They are kept here so that a bundle is verified by the verifier's numbers, not its own.
-    vtables: dict[str, Word] = Field(
-        default={
-            "Context::CreateGraph": 16,
-            "Graph::CreateTensor": 24,
-            "Graph::Compile": 56,
-            "Graph::CompileToBinary": 64,
-            "Graph::Run": 72,
-            "Tensor::CopyDataToTensor": 56,
-            "Tensor::CopyDataFromTensor": 64,
-        }
-    )
+    tim_vx: Version | None = None  # the release on the device
+    # Where TIM-VX's virtual methods lie, for a release that npuseal does not know. Policy names calls by these.
+    vtables: dict[str, Word] = Field(default_factory=lambda fields: RELEASES.get(fields.get("tim_vx"), CURRENT).vtables)
+
+    @property
+    def names_tim_vx(self) -> bool:
+        """If not, an SDK's own layout is used."""
+        return self.tim_vx is not None or "vtables" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _names_a_known_release(self) -> "Abi":
+        if self.tim_vx is None:
+            return self
+        if self.tim_vx not in RELEASES:
+            is_older = [int(part) for part in self.tim_vx.split(".")] < [1, 1, 57]
+            hint = f"Remove it. {WAY_FORWARD}" if is_older else "Name the one that it is made from, or use sdk=DIR."
+            raise ValueError(f"tim_vx: expected one of {', '.join(RELEASES)}, found {self.tim_vx}. {hint}")
+        if self.vtables != RELEASES[self.tim_vx].vtables:
+            raise ValueError(f"vtables: these are not those of TIM-VX {self.tim_vx}; give tim_vx alone")
+        return self
 
 
 class HostCompiler(Model):

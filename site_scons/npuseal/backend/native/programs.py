@@ -18,12 +18,13 @@ from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
 from npuseal.backend.plan import Plan, runner_plan
-from npuseal.bundle.libraries import TIM_VX
+from npuseal.bundle.libraries import TIM_VX, other_vtables
 from npuseal.bundle.members import library_name
 from npuseal.errors import RefusedError
 from npuseal.graph.model import Graph
 from npuseal.graph.passes import run_passes
 from npuseal.graph.timeouts import timeouts
+from npuseal.policy.vtables import release_of
 from npuseal.project import files_under, fingerprint
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
@@ -137,13 +138,14 @@ class ProgramBuilder:
         assembly = self._compile_once("vtables", (SOURCES / "vtables.cc").read_bytes(), "-S").read_text()
         pattern = r"^([A-Za-z]+)_([A-Za-z]+):\s+\.xword\s+(\d+)"
         found = {f"{kind}::{name}": int(at) for kind, name, at in re.findall(pattern, assembly, re.MULTILINE)}
-        if found != self.target.abi.vtables:
-            table = "".join(f'\n"{method}" = {offset}' for method, offset in sorted(found.items()))
+        if self.sdk.vtables and found != self.sdk.vtables:
             raise RefusedError(
-                f"the SDK's headers lay out TIM-VX's classes differently from the target {self.target.name}",
-                f"If this is the device's SDK, put this in toolchains/targets/{self.target.name}.toml:\n"
-                f"[abi.vtables]{table}",
+                f"{self.sdk.include}: these are the headers of {release_of(found)}, "
+                f"but the SDK's library has the vtables of {release_of(self.sdk.vtables)}",
+                "Give the headers that the library was built with.",
             )
+        if found != self.target.abi.vtables:
+            raise other_vtables("TIM-VX's headers", found, self.target)
 
     @property
     def _running_parts(self) -> list[str]:
@@ -151,7 +153,8 @@ class ProgramBuilder:
 
     @property
     def _headers(self) -> dict[str, Path]:
-        return {"src": SOURCES, "sdk": self.sdk.include}
+        # An SDK may be a sysroot's /usr, whose other headers must not replace the toolchain's.
+        return {"src": SOURCES, "sdk/tim": self.sdk.include / "tim"}
 
     def _run_path(self, folder: str) -> list[str]:
         """To the sealed libraries. Unlike a RUNPATH, an RPATH serves their needs too, and beats LD_LIBRARY_PATH."""

@@ -55,6 +55,7 @@ class Compiler:
         with tempfile.TemporaryDirectory(prefix="npuseal-") as name:
             folder = Path(name)
             for relative, content in inputs.items():
+                (folder / relative).parent.mkdir(exist_ok=True)
                 if isinstance(content, Path):
                     (folder / relative).symlink_to(content)
                 else:

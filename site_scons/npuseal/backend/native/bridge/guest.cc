@@ -1,20 +1,22 @@
 // The AArch64 libtim-vx.so of the virtual device. It has the vendor's soname and symbols, so it is also the
 // interface library that programs link against when there is no device SDK. It never enters a bundle.
+//
+// Its classes have the vendor's names but not its members, and do not derive from the vendor's. Their vtables are
+// generated, so that one source serves every release of TIM-VX.
 #include <malloc.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstring>
 #include <mutex>
 #include <string>
 
+#include "guest_vtables.h"
 #include "peer.h"
 #include "tim/vx/context.h"
 #include "tim/vx/graph.h"
 #include "tim/vx/tensor.h"
-
-#define NOT_BRIDGED(...) \
-  __VA_ARGS__ override { bridge::stop(#__VA_ARGS__ " is not bridged", 1); }
 
 namespace bridge {
 namespace {
@@ -39,102 +41,6 @@ bool ask(uint32_t graph, Call call, const T&... arguments) {
   return wire.receive<bool>();
 }
 
-struct RemoteTensor final : Tensor {
-  uint32_t graph, id;
-  size_t bytes;
-
-  bool CopyDataToTensor(const void* data, uint32_t size) override {
-    const auto turn = take_turn(graph);
-    wire.send(Call::kCopyToTensor, id, size);
-    wire.send_bytes(data, bytes);
-    return wire.receive<bool>();
-  }
-  bool CopyDataFromTensor(void* data) override {
-    const auto turn = take_turn(graph);
-    wire.send(Call::kCopyFromTensor, id);
-    wire.receive_bytes(data, bytes);
-    return wire.receive<bool>();
-  }
-
-  NOT_BRIDGED(const ShapeType& GetShape())
-  NOT_BRIDGED(DataType GetDataType())
-  NOT_BRIDGED(const Quantization& GetQuantization())
-  NOT_BRIDGED(TensorSpec& GetSpec())
-  NOT_BRIDGED(uint32_t GetId())
-  NOT_BRIDGED(bool SwapHandle(void*, bool, void**))
-  NOT_BRIDGED(bool SwapHandle(std::shared_ptr<Tensor>))
-  NOT_BRIDGED(bool SwapHandleWithCache(std::shared_ptr<Tensor>))
-  NOT_BRIDGED(bool FlushCacheForHandle())
-  NOT_BRIDGED(bool InvalidateCacheForHandle())
-  NOT_BRIDGED(void* map(bool))
-  NOT_BRIDGED(void unmap())
-  NOT_BRIDGED(bool IsPlaceHolder())
-  NOT_BRIDGED(bool IsConstTensor())
-  NOT_BRIDGED(bool IsScalar())
-  NOT_BRIDGED(bool SaveTensorToTextByFp32(std::string))
-  NOT_BRIDGED(void SetScalar(int8_t))
-  NOT_BRIDGED(void* ConvertTensorToData(uint8_t*))
-  NOT_BRIDGED(float* ConvertTensorToFloat32Data())
-};
-
-struct RemoteGraph final : Graph {
-  using TensorPtr = std::shared_ptr<Tensor>;
-  using OperationPtr = std::shared_ptr<Operation>;
-
-  const uint32_t id = graphs_made++;
-
-  ~RemoteGraph() override { ask(id, Call::kReleaseGraph); }
-
-  TensorPtr CreateTensor(const TensorSpec& spec, const void* data) override {
-    const Quantization& quantization = spec.quantization_;
-    const auto turn = take_turn(id);
-    wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, quantization.Type(), quantization.Fl(),
-              quantization.ChannelDim(), quantization.Scales(), quantization.ZeroPoints(), data != nullptr);
-    auto tensor = std::make_shared<RemoteTensor>();
-    tensor->graph = id;
-    tensor->id = wire.receive<uint32_t>();
-    tensor->bytes = wire.receive<size_t>();
-    if (data) wire.send_bytes(data, tensor->bytes);
-    return wire.receive<bool>() ? tensor : nullptr;
-  }
-  bool CompileToBinary(void* buffer, size_t* size) override {
-    const auto turn = take_turn(id);
-    wire.send(Call::kCompileToBinary, buffer != nullptr, *size);
-    if (buffer) wire.receive_bytes(buffer, *size);
-    *size = wire.receive<size_t>();
-    return wire.receive<bool>();
-  }
-  bool Compile() override { return ask(id, Call::kCompile); }
-  bool Run() override { return ask(id, Call::kRun); }
-
-  NOT_BRIDGED(void SetCompileOption(const CompileOption&))
-  NOT_BRIDGED(TensorPtr CreateTensor(const TensorSpec&, const DmaBufferDesc&))
-  NOT_BRIDGED(TensorPtr CreateIOTensor(const TensorSpec&, void*))
-  NOT_BRIDGED(TensorPtr CreateTensorPlaceHolder())
-  NOT_BRIDGED(const std::vector<TensorPtr> InputsTensor() const)
-  NOT_BRIDGED(const std::vector<TensorPtr> OutputsTensor() const)
-  NOT_BRIDGED(void UpdateTensorConsumersMap(const TensorPtr&, const Operation*))
-  NOT_BRIDGED(void RenewTensorConsumersMap(const TensorPtr&, const TensorPtr&, const Operation*))
-  NOT_BRIDGED(void UpdateTensorProducerMap(const TensorPtr&, const Operation*))
-  NOT_BRIDGED(const std::vector<OperationPtr> GetConsumersOp(TensorPtr) const)
-  NOT_BRIDGED(OperationPtr GetProducerOp(TensorPtr))
-  NOT_BRIDGED(void PrintGraph() const)
-  NOT_BRIDGED(std::vector<OperationPtr>& OpVector())
-  NOT_BRIDGED(std::map<TensorPtr, std::vector<OperationPtr>>& TensorConsumer())
-  NOT_BRIDGED(std::map<TensorPtr, OperationPtr>& TensorProducer())
-};
-
-struct RemoteContext final : Context {
-  std::shared_ptr<Graph> CreateGraph() override {
-    auto graph = std::make_shared<RemoteGraph>();
-    return ask(graph->id, Call::kCreateGraph) ? graph : nullptr;
-  }
-
-  NOT_BRIDGED(std::shared_ptr<Graph> CreateGraph(const CompileOption&))
-  NOT_BRIDGED(bool isClOnly())
-  NOT_BRIDGED(bool hasSP())
-};
-
 // The inverse of npuseal::Words.
 struct Arguments {
   std::vector<uint32_t> words;
@@ -155,36 +61,114 @@ struct Arguments {
   }
 };
 
-uint32_t id_of(Graph* graph) { return static_cast<RemoteGraph*>(graph)->id; }
-
 template <typename... T>
-uint32_t create_kernel(Graph* graph, uint32_t kernel, const T&... values) {
+uint32_t create_kernel(uint32_t graph, uint32_t kernel, const T&... values) {
   Arguments arguments;
   (arguments.add(values), ...);
-  const auto turn = take_turn(id_of(graph));
+  const auto turn = take_turn(graph);
   wire.send(Call::kCreateKernel, kernel, arguments.words);
   return wire.receive<uint32_t>();
 }
 
-void bind(Call call, uint32_t operation, Tensor& tensor) {
-  const auto& remote = static_cast<RemoteTensor&>(tensor);
-  const auto turn = take_turn(remote.graph);
-  wire.send(call, operation, remote.id);
+template <typename Interface, typename Implementation>
+std::shared_ptr<Interface> seen_as(const std::shared_ptr<Implementation>& object) {
+  return std::reinterpret_pointer_cast<Interface>(object);
 }
 
 }  // namespace
+
+extern "C" void npuseal_not_bridged() {
+  stop("this virtual method is not bridged; was the program built for another release of TIM-VX?", 1);
+}
 
 }  // namespace bridge
 
 #pragma GCC visibility push(default)
 namespace tim::vx {
 
-__attribute__((visibility("default"))) std::shared_ptr<Context> Context::Create() {
-  return std::make_shared<bridge::RemoteContext>();
+using bridge::ask, bridge::Call, bridge::seen_as, bridge::take_turn, bridge::wire;
+
+struct TensorImpl {
+  const void* vtable = Tensor_slots;
+  uint32_t graph, id;
+  size_t bytes;
+
+  bool CopyDataToTensor(const void* data, uint32_t size);
+  bool CopyDataFromTensor(void* data);
+};
+
+bool TensorImpl::CopyDataToTensor(const void* data, uint32_t size) {
+  const auto turn = take_turn(graph);
+  wire.send(Call::kCopyToTensor, id, size);
+  wire.send_bytes(data, bytes);
+  return wire.receive<bool>();
 }
 
-// These classes have the vendor's names but not its members. A program allocates the vendor's larger
-// object, and touches it only through the functions below and the virtual destructor.
+bool TensorImpl::CopyDataFromTensor(void* data) {
+  const auto turn = take_turn(graph);
+  wire.send(Call::kCopyFromTensor, id);
+  wire.receive_bytes(data, bytes);
+  return wire.receive<bool>();
+}
+
+struct GraphImpl {
+  const void* vtable = Graph_slots;
+  std::vector<std::shared_ptr<Operation>> operations;  // where Graph::CreateOperation, which is inline, puts them
+  const uint32_t id = bridge::graphs_made++;
+
+  ~GraphImpl() { ask(id, Call::kReleaseGraph); }
+  std::shared_ptr<Tensor> CreateTensor(const TensorSpec& spec, const void* data);
+  bool CompileToBinary(void* buffer, size_t* size);
+  bool Compile();
+  bool Run();
+};
+static_assert(offsetof(GraphImpl, id) == sizeof(Graph));
+
+static uint32_t id_of(Graph* graph) { return reinterpret_cast<GraphImpl*>(graph)->id; }
+
+std::shared_ptr<Tensor> GraphImpl::CreateTensor(const TensorSpec& spec, const void* data) {
+  const Quantization& quantization = spec.quantization_;
+  // Fixed point is the last type in every release, but 1.2.6 put one before it, which no program here uses.
+  const QuantType type = std::min(quantization.Type(), QuantType::DYNAMIC_FIXED_POINT);
+  const auto turn = take_turn(id);
+  wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, type, quantization.Fl(),
+            quantization.ChannelDim(), quantization.Scales(), quantization.ZeroPoints(), data != nullptr);
+  auto tensor = std::make_shared<TensorImpl>();
+  tensor->graph = id;
+  tensor->id = wire.receive<uint32_t>();
+  tensor->bytes = wire.receive<size_t>();
+  if (data) wire.send_bytes(data, tensor->bytes);
+  return wire.receive<bool>() ? seen_as<Tensor>(tensor) : nullptr;
+}
+
+bool GraphImpl::CompileToBinary(void* buffer, size_t* size) {
+  const auto turn = take_turn(id);
+  wire.send(Call::kCompileToBinary, buffer != nullptr, *size);
+  if (buffer) wire.receive_bytes(buffer, *size);
+  *size = wire.receive<size_t>();
+  return wire.receive<bool>();
+}
+
+bool GraphImpl::Compile() { return ask(id, Call::kCompile); }
+
+bool GraphImpl::Run() { return ask(id, Call::kRun); }
+
+struct ContextImpl {
+  const void* vtable = Context_slots;
+
+  std::shared_ptr<Graph> CreateGraph();
+};
+
+std::shared_ptr<Graph> ContextImpl::CreateGraph() {
+  auto graph = std::make_shared<GraphImpl>();
+  return ask(graph->id, Call::kCreateGraph) ? seen_as<Graph>(graph) : nullptr;
+}
+
+__attribute__((visibility("default"))) std::shared_ptr<Context> Context::Create() {
+  return seen_as<Context>(std::make_shared<ContextImpl>());
+}
+
+// A program allocates the vendor's larger object, and touches it only through these functions.
 class Operation {
  public:
   explicit Operation(uint32_t id) : id_(id) {}
@@ -196,13 +180,19 @@ class Operation {
   uint32_t id_;
 };
 
+static void bind(Call call, uint32_t operation, Tensor* tensor) {
+  const auto* remote = reinterpret_cast<TensorImpl*>(tensor);
+  const auto turn = take_turn(remote->graph);
+  wire.send(call, operation, remote->id);
+}
+
 Operation& Operation::BindInput(const std::shared_ptr<Tensor>& tensor) {
-  bridge::bind(bridge::Call::kBindInput, id_, *tensor);
+  bind(Call::kBindInput, id_, tensor.get());
   return *this;
 }
 
 Operation& Operation::BindOutput(const std::shared_ptr<Tensor>& tensor) {
-  bridge::bind(bridge::Call::kBindOutput, id_, *tensor);
+  bind(Call::kBindOutput, id_, tensor.get());
   return *this;
 }
 
@@ -216,10 +206,10 @@ struct NBG : Operation {
 NBG::NBG(Graph* graph, const char* nbg, size_t inputs, size_t outputs)
     : Operation([&] {
         const size_t size = malloc_usable_size(const_cast<char*>(nbg));
-        const auto turn = bridge::take_turn(bridge::id_of(graph));
-        bridge::wire.send(bridge::Call::kCreateNbg, inputs, outputs, size);
-        bridge::wire.send_bytes(nbg, size);
-        return bridge::wire.receive<uint32_t>();
+        const auto turn = take_turn(id_of(graph));
+        wire.send(Call::kCreateNbg, inputs, outputs, size);
+        wire.send_bytes(nbg, size);
+        return wire.receive<uint32_t>();
       }()) {}
 
 #include "guest_kernels.h"

@@ -1,0 +1,33 @@
+"""The pinned wheel's TIM-VX headers, changed to agree with another release wherever npuseal's programs can tell."""
+
+import shutil
+from pathlib import Path
+
+from npuseal.schema import sha256
+from npuseal.targets.releases import PREVIOUS, RENUMBERED
+from npuseal.targets.target import Abi
+from npuseal.tools import Tool, built_once, require
+
+# Each is a header, a text in it, and what takes its place.
+TO_PREVIOUS = (
+    ("graph.h", "virtual void SetCompileOption(const CompileOption&) = 0;", ""),
+    ("ops/grucell.h", "bool reset_after", "int32_t reset_after"),
+)
+TO_RENUMBERED = (("types.h", "DYNAMIC_FIXED_POINT", "DYNAMIC_FIXED_POINT = 4"),)
+
+
+def headers_for(abi: Abi) -> tuple[Path, str]:
+    """The folder that holds tim/, and a digest of its contents."""
+    pinned = require(Tool.TIM_VX_SDK) / "include"
+    edits = TO_PREVIOUS if abi.vtables == PREVIOUS.vtables else TO_RENUMBERED if abi.tim_vx in RENUMBERED else ()
+    if not edits:
+        return pinned, Tool.TIM_VX_SDK.pin
+
+    def build(folder: Path) -> None:
+        shutil.copytree(pinned / "tim", folder / "tim", copy_function=shutil.copyfile)
+        for name, old, new in edits:
+            header = folder / "tim/vx" / name
+            header.write_bytes(header.read_bytes().replace(old.encode(), new.encode()))
+
+    digest = sha256(f"{Tool.TIM_VX_SDK.pin} {edits}".encode())
+    return built_once("headers", [digest], build), digest
