@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from bundles import DEFAULTS
+from npuseal.backend.native.headers import headers_for
 from npuseal.backend.native.sdk import load_sdk
 from npuseal.bundle.libraries import sealed_target
 from npuseal.errors import InputError, RefusedError
@@ -82,6 +83,7 @@ def test_an_sdk_of_the_older_abi_builds_runs_and_is_judged_by_its_library(projec
     sdk_of(context, project / "sdk", tim_vx(0, 3), OLD, "lib/aarch64-linux-gnu/libtim-vx.so")
     assert "0 of 2,886 bytes differ" in project.scons("graph=erf_mask", "sdk=sdk").stdout
     project.npuseal("run", project.bundle(), "qualify")
+    project.npuseal("policy", "build/sim/erf_mask/bin/compile")
     members = Project(project.root).verified(project.bundle()).bundle.members
     with pytest.raises(RefusedError, match=r"expected the vtables of TIM-VX 1\.1\.88 .* found .* 1\.1\.57"):
         sealed_target(members, "b.tar", SIM.model_copy(update={"abi": Abi(tim_vx="1.2.22")}))
@@ -90,9 +92,16 @@ def test_an_sdk_of_the_older_abi_builds_runs_and_is_judged_by_its_library(projec
 @pytest.mark.slow
 def test_a_target_names_its_release(project):
     project.write("toolchains/targets/old.toml", 'extends = "sim"\nabi.tim_vx = "1.1.57"\n')
-    assert "0 of 2,886 bytes differ" in project.scons("graph=erf_mask", "target=old").stdout
+    assert "0 of 1,248 bytes differ" in project.scons("graph=mask_estimator", "target=old").stdout
     project.write("toolchains/targets/old.toml", 'extends = "sim"\n')
-    assert "indirect-branches" in project.npuseal("verify", "dist/erf_mask-old.tar", status=1).stderr
+    assert "indirect-branches" in project.npuseal("verify", "dist/mask_estimator-old.tar", status=1).stderr
+
+
+@pytest.mark.parametrize(("release", "number"), [("1.1.57", 3), ("1.2.2", 3), ("1.2.6", 4)])
+def test_fixed_point_has_the_named_releases_number(context, release, number):
+    source = f'#include "tim/vx/types.h"\nstatic_assert(int(tim::vx::QuantType::DYNAMIC_FIXED_POINT) == {number});'
+    inputs = {"a.cc": source.encode(), "sdk": headers_for(Abi(tim_vx=release))[0]}
+    assert context.simulator_files.cross.build(["-Isdk", "-c", "a.cc"], inputs)
 
 
 def test_new_headers_over_an_old_library_are_refused(context, tim_vx, tmp_path):

@@ -11,7 +11,8 @@ from npuseal.errors import InputError
 from npuseal.policy import Policy, Subject
 from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
-from npuseal.targets.target import OPENVX_NAMES
+from npuseal.schema import parse_json
+from npuseal.targets.target import OPENVX_NAMES, Abi
 from npuseal.text import decode_text
 
 
@@ -27,7 +28,7 @@ def prepare_check(
 ) -> tuple[Policy, Subject]:
     """For a program in build/TARGET/GRAPH, whatever is not named is taken from that build."""
     elf, folder = parse_elf(files.read(binary), str(binary)), binary.absolute().parent.parent
-    graph = plan = arithmetic = None
+    graph = plan = arithmetic = abi = None
     if graph_name:
         from npuseal.frontends.yaml.load import load_graph
 
@@ -38,6 +39,8 @@ def prepare_check(
         arithmetic = read_arithmetic(folder)
         if kind := {Path(file).name: kind for kind, file in binaries_of(folder.name).items()}.get(binary.name):
             policy = policy or policy_of(kind, "openvx" if set(elf.needed) & set(OPENVX_NAMES) else "timvx")
+            if not target and (built := folder / "abi" / f"{kind}.json").is_file():  # which sdk= may have chosen
+                abi = parse_json(Abi, files.read(built), str(built))
         target = target or (folder.parent.name if folder.parent.name in project.targets() else None)
         nbg = nbg or (folder / "graph.nb" if (folder / "graph.nb").is_file() else None)
     rules = project.policy(policy or "hardening")
@@ -45,9 +48,12 @@ def prepare_check(
     if sources and "source" not in rule_ids:
         raise InputError(f"the {rules.name} policy has no `source` rule", "Use --policy compile, or --policy run.")
     target = target or ("sim" if "indirect-branches" in rule_ids else None)
+    board = project.target(target) if target else None
+    if board and abi and not board.abi.names_tim_vx:
+        board = board.with_vtables(abi.vtables)
     return rules, Subject(
         elf,
-        target=project.target(target) if target else None,
+        target=board,
         graph=graph,
         nbg=files.read(nbg) if nbg else None,
         sources=tuple((str(path), decode_text(files.read(path), str(path))) for path in sources),

@@ -72,7 +72,9 @@ class Build:
             files.write(self.path(name), data)
 
     def write_program(self, name: str, program: "Program") -> None:
-        self.write({f"src/{name}.cc": program.source})
+        from npuseal.schema import canonical
+
+        self.write({f"src/{name}.cc": program.source, f"abi/{name}.json": canonical(self.target.abi)})
         files.write(self.path(self.binaries[name]), program.binary, 0o755)
 
     def checked_binary(self, name: str) -> bytes:

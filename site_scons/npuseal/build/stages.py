@@ -126,7 +126,13 @@ def lower_graph(build: Build) -> None:
     build.write(plan.files())
 
 
-@stage("c++", reads=(*GRAPH, *PLAN), writes=("bin/compile", "src/compile.cc"), depends=CROSS_COMPILER, when=_compiles)
+@stage(
+    "c++",
+    reads=(*GRAPH, *PLAN),
+    writes=("bin/compile", "src/compile.cc", "abi/compile.json"),
+    depends=CROSS_COMPILER,
+    when=_compiles,
+)
 def build_compiler(build: Build) -> None:
     build.write_program("compile", build.programs.compile_program(build.graph, build.plan))
 
@@ -195,7 +201,7 @@ def import_nbg(build: Build) -> None:
     build.write({COMPILE_RUNS: b"{}"})
 
 
-@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc"), depends=RUNNING_CODE)
+@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc", "abi/run.json"), depends=RUNNING_CODE)
 def build_runner(build: Build) -> None:
     build.write_program("run", build.programs.runner(build.graph, build.read("graph.nb")))
 
@@ -207,7 +213,12 @@ def check_runner(build: Build) -> None:
     _check_binary(build, "run", build.read("graph.nb"))
 
 
-@stage("c++", reads=(*GRAPH, *CHIP, "graph.nb"), writes=(*APPLICATION, "src/library.cc"), depends=RUNNING_CODE)
+@stage(
+    "c++",
+    reads=(*GRAPH, *CHIP, "graph.nb"),
+    writes=(*APPLICATION, "src/library.cc", "abi/library.json"),
+    depends=RUNNING_CODE,
+)
 def build_library(build: Build) -> None:
     from npuseal.backend.native.application import library_header, library_packages
     from npuseal.publish import DEFAULT_PREFIX

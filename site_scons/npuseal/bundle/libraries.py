@@ -44,7 +44,7 @@ def with_abi_of(tim_vx: Elf, source: str, target: Target) -> Target:
         return target
     if target.abi.names_tim_vx or vtables not in (CURRENT.vtables, PREVIOUS.vtables):
         raise other_vtables(source, vtables, target)
-    return target.model_copy(update={"abi": target.abi.model_copy(update={"vtables": vtables})})
+    return target.with_vtables(vtables)
 
 
 def sealed_target(members: Mapping[str, Bytes], source: str, target: Target) -> Target:

@@ -69,14 +69,15 @@ class VirtualDevice:
         logger.info("running %s on %s", shlex.join(task.command), self.description)
         with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
             stage = Path(private, "stage")
+            own = self.simulator_files.root_for(self.target.abi)
             for name, content in task.files.items():
-                if name.startswith("lib/") and (self.simulator_files.root / "lib64" / Path(name).name).exists():
-                    continue  # or the runner's run path would lead to a sealed TIM-VX, and not to the bridge
+                # The runner's run path leads to its sealed libraries, so a bridge must lie in a sealed TIM-VX's place.
+                ours = own / "lib64" / Path(name).name
                 (stage / name).parent.mkdir(parents=True, exist_ok=True)
-                (stage / name).write_bytes(content)
+                (stage / name).write_bytes(ours.read_bytes() if name.startswith("lib/") and ours.exists() else content)
             for path in (stage, *stage.rglob("*")):
                 path.chmod(0o755)
-            root = (self.root or self.simulator_files.root_for(self.target.abi)).absolute()
+            root = (self.root or own).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
             is_profiled = task.profile and self.origin == "simulator"
             yield Job(

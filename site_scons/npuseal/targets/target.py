@@ -102,6 +102,9 @@ class Target(Model):
     host_compiler: HostCompiler = HostCompiler()
     device: Profile = Profile()
 
+    def with_vtables(self, vtables: dict[str, int]) -> "Target":
+        return self.model_copy(update={"abi": self.abi.model_copy(update={"vtables": vtables})})
+
     @model_validator(mode="after")
     def _never_simulates_the_wave(self) -> "Target":
         """The simulator knows this chip's name, but the Wave's runtime rejects its NBGs."""

@@ -11,6 +11,7 @@ from npuseal.tools import Tool, built_once, require
 # Each is a header, a text in it, and what takes its place.
 TO_PREVIOUS = (
     ("graph.h", "virtual void SetCompileOption(const CompileOption&) = 0;", ""),
+    ("ops.h", '#include "tim/vx/ops/grucell.h"', ""),
     ("ops/grucell.h", "bool reset_after", "int32_t reset_after"),
 )
 TO_RENUMBERED = (("types.h", "DYNAMIC_FIXED_POINT", "DYNAMIC_FIXED_POINT = 4"),)
