@@ -60,8 +60,10 @@ def too_old(source: str, release: str) -> RefusedError:
 
 def other_vtables(source: str, vtables: dict[str, int], target: Target) -> RefusedError:
     table = "".join(f'\n"{method}" = {offset}' for method, offset in sorted(vtables.items()))
-    names = " or ".join(f'"{name}"' for name, layout in RELEASES.items() if layout.vtables == vtables)
-    setting = f"abi.tim_vx = {names}" if names else f"[abi.vtables]{table}"
+    names = [name for name, layout in RELEASES.items() if layout.vtables == vtables]
+    setting = f"[abi.vtables]{table}"
+    if names and "vtables" not in target.abi.model_fields_set:
+        setting = f'abi.tim_vx = "{names[-1]}"' + f"  # or {', '.join(names[:-1])}" * (len(names) > 1)
     return RefusedError(
         f"{source}: expected the vtables of {release_of(target.abi.vtables)}, as the target {target.name} has them, "
         f"found those of {release_of(vtables)}",
