@@ -262,6 +262,13 @@ def test_an_audit_says_would_load_only_when_all_was_read(shop, make_image):
         assert "would load" not in text
 
 
+def test_a_target_that_stops_every_check_is_reported_once(shop, make_image, project):
+    put(shop, image := make_image(), OLD)
+    project.write("toolchains/targets/sim.toml", "format = 0")
+    said = project.npuseal("audit", image, "--trust", shop / "policy/trust.json", "--json", status=1).stdout
+    assert [problem["kind"] for problem in json.loads(said)["problems"]] == ["refused"]
+
+
 def rewrite(path, change):
     data, mode = change(path.read_bytes()), path.stat().st_mode
     path.unlink()

@@ -159,8 +159,9 @@ class Auditor:
             return Findings(problems)
         found = Findings(_caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it")))
         found.problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
-        if target in self.project.targets():  # or it has just been refused
-            found.extend(self._loading(published))
+        unreadable = _caught("unloadable", folder, lambda: found.extend(self._loading(published)))
+        said = {problem.detail for problem in found.problems}  # a target that does not fit stops both checks
+        found.problems += [problem for problem in unreadable if problem.detail not in said]
         return found
 
     def approval(self, graph: str, digest: str) -> Approval:
@@ -199,7 +200,9 @@ def _is(entry: Entry | None, kind: str) -> bool:
     return entry is not None and entry.kind == kind
 
 
-def _caught(kind: Literal["untrusted", "revoked", "refused"], path: str, check: Callable[[], None]) -> list[Problem]:
+def _caught(
+    kind: Literal["untrusted", "revoked", "refused", "unloadable"], path: str, check: Callable[[], None]
+) -> list[Problem]:
     try:
         check()
     except NpusealError as error:
