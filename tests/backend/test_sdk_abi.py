@@ -84,6 +84,11 @@ def test_an_sdk_of_the_older_abi_builds_runs_and_is_judged_by_its_library(projec
     assert "0 of 2,886 bytes differ" in project.scons("graph=erf_mask", "sdk=sdk").stdout
     project.npuseal("run", project.bundle(), "qualify")
     project.npuseal("policy", "build/sim/erf_mask/bin/compile")
+    for command in (
+        *("keygen --out k", "trust add k.pub", "approve dist/erf_mask-sim.tar --key k.key", "image new root"),
+        *("publish dist/erf_mask-sim.tar --image root", "audit root", "run erf_mask qualify --image root"),
+    ):
+        project.npuseal(*command.split())
     members = Project(project.root).verified(project.bundle()).bundle.members
     with pytest.raises(RefusedError, match=r"expected the vtables of TIM-VX 1\.1\.88 .* found .* 1\.1\.57"):
         sealed_target(members, "b.tar", SIM.model_copy(update={"abi": Abi(tim_vx="1.2.22")}))
