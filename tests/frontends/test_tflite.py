@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from models import run
 from npuseal.errors import BlockedError, InputError
 from npuseal.frontends import tflite
-from npuseal.frontends.onnx.source import UNTRANSLATED
+from npuseal.frontends.onnx.nodes import UNTRANSLATED
 from npuseal.frontends.tflite.operators import NCHW, OPERATORS
 from npuseal.frontends.tflite.translate import translate
 from tflite_files import TfliteNet, litert, random_inputs

@@ -25,6 +25,36 @@ def gru_without_input_bias(s):
     return s.node("GRUCell", x, state, weights, recurrent, None, bias, like=state, linear_before_reset=1)
 
 
+def positive(s, *shape):
+    x = s.input(*shape)
+    s.reals[x] = abs(s.reals[x]) * 2 + 0.01
+    s.definition["inputs"][x] |= {} if s.dtype == "float16" else {"zero_point": -128 * (s.dtype == "int8")}
+    return x
+
+
+def transposed(s, shape, filters, *, axis=None, **attributes):
+    x, weights = s.input(*shape), s.constant(*filters, axis=axis)
+    return s.node(
+        "ConvTranspose", x, weights, s.bias(filters[1] * attributes.get("group", 1), x, weights), **attributes
+    )
+
+
+def arg_max(s):
+    y = s.node("ArgMax", s.input(2, 9, 3), axis=1)
+    s.types[y].clear()
+    s.types[y]["dtype"] = "int32"
+    return y
+
+
+def normalised(s):
+    x, scale, bias = s.input(2, 3, 24), *(s.floats(24) for _ in range(2))
+    return s.node("LayerNormalization", x, scale, bias)
+
+
+def resized(s, sizes, places):
+    return moved(s, "Resize", sizes=sizes, mode="linear", coordinate_transformation_mode=places)
+
+
 def retyped(s):
     x = s.input(300)
     s.dtype = {"uint8": "int8", "int8": "uint8"}.get(s.dtype, s.dtype)
@@ -69,6 +99,48 @@ CASES = {
     "Slice": lambda s: moved(s, "Slice", starts=[1, -4], ends=[3, 99], axes=[1, -1], steps=[1, 2]),
     "Concat": lambda s: s.node("Concat", s.input(2, 3, 4), s.input(2, 1, 4, scale=0.02), s.constant(2, 2, 4), axis=1),
     "Split": lambda s: s.split(s.input(2, 7, 3), axis=1, split=[2, 1, 4]),
+    **{op: lambda s, op=op: s.node(op, s.input(2, 150)) for op in ("Abs", "Neg", "Exp", "Elu", "HardSwish", "Gelu")},
+    **{op: lambda s, op=op: s.node(op, positive(s, 300)) for op in ("Sqrt", "Log")},
+    "HardSigmoid": lambda s: s.node("HardSigmoid", s.input(300), alpha=0.25, beta=0.375),
+    "Gelu-tanh": lambda s: s.node("Gelu", s.input(300), approximate="tanh"),
+    **{op: lambda s, op=op: s.node(op, s.input(3, 16), s.input(16, scale=0.02)) for op in ("Min", "Max", "Div")},
+    "Pow": lambda s: s.node("Pow", positive(s, 3, 16), s.constant(16, scale=0.01)),
+    "PRelu": lambda s: s.node("PRelu", s.input(1, 4, 5, 6), s.constant(4, 1, 1)),
+    "ReduceMean": lambda s: s.node("ReduceMean", s.input(2, 5, 6), axes=[-1]),
+    "ReduceSum": lambda s: s.node("ReduceSum", s.input(2, 5, 6), axes=[1], keepdims=0),
+    "ReduceMax": lambda s: s.node("ReduceMax", s.input(2, 3, 5, 6), axes=[1, 3]),
+    "ReduceMin": lambda s: s.node("ReduceMin", s.input(20, 5, 6), axes=[2], keepdims=0),
+    "ArgMax": arg_max,
+    "LayerNormalization": normalised,
+    "Pad": lambda s: moved(s, "Pad", pads=[0, 1, 0, 2, 0, 2, 1, 0], constant_value=0.5),
+    **{
+        f"Pad-{mode}": lambda s, mode=mode: moved(s, "Pad", pads=[0, 0, 1, 2, 0, 0, 3, 1], mode=mode)
+        for mode in ("reflect", "edge")
+    },
+    "Tile": lambda s: moved(s, "Tile", repeats=[1, 2, 1, 3]),
+    "Gather": lambda s: moved(s, "Gather", axis=2, indices=[3, 0, 0, -2, 1]),
+    "DepthToSpace": lambda s: s.node("DepthToSpace", x := s.input(1, 8, 3, 5), like=x, blocksize=2),
+    "DepthToSpace-CRD": lambda s: s.node("DepthToSpace", x := s.input(1, 18, 3, 5), like=x, blocksize=3, mode="CRD"),
+    "SpaceToDepth": lambda s: s.node("SpaceToDepth", x := s.input(1, 3, 4, 6), like=x, blocksize=2),
+    "Resize": lambda s: moved(s, "Resize", sizes=[8, 15]),
+    **{
+        f"Resize-{each}": lambda s, each=each: resized(s, [7, 10], each)
+        for each in ("half_pixel", "align_corners", "asymmetric")
+    },
+    "Conv-grouped": lambda s: conv(s, (1, 6, 7, 8), (4, 3, 3, 3), group=2, pads=[1, 0, 1, 1]),
+    "Conv-depthwise-far": lambda s: conv(s, (1, 4, 20, 20), (4, 1, 3, 3), group=4, dilations=[6, 6], pads=[2] * 4),
+    "ConvTranspose": lambda s: transposed(s, (1, 3, 5, 6), (3, 4, 4, 3), strides=[2, 2], pads=[1, 0, 1, 1]),
+    "ConvTranspose-uneven": lambda s: transposed(
+        s,
+        (1, 4, 3, 6),
+        (4, 3, 2, 5),
+        strides=[1, 2],
+        dilations=[2, 1],
+        pads=[0, 2, 0, 2],
+        output_padding=[0, 1],
+        group=2,
+    ),
+    "ConvTranspose-1d": lambda s: transposed(s, (2, 3, 7), (3, 2, 4), strides=[3]),
     "Requantize": retyped,
     "GRUCell": gru,
     "GRUCell-without-input-bias": gru_without_input_bias,

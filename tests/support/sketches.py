@@ -49,9 +49,12 @@ class Sketch:
             kind = {"dtype": "int32", "scale": scale.tolist()} | ({"axis": 0} if scale.ndim else {})
         return self._constant(self.random.uniform(-1, 1, size), kind)
 
+    def floats(self, *shape):
+        return self._constant(self.random.uniform(-1, 1, shape), {"dtype": "float32"})
+
     def node(self, op, *inputs, like=None, **attributes):
         """The output is quantised as `like` is, or else to cover its values."""
-        reals = OPERATIONS[op](**attributes).evaluate(*(self.reals.get(name) for name in inputs))
+        reals = OPERATIONS[op](**attributes).results([self.reals.get(name) for name in inputs])[0]
         low, high = min(reals.min(), -0.01), max(reals.max(), 0.01)
         scale = (high - low) / 251
         name = self._name(reals, self.types[like] if like else self._type(scale, round(-low / scale) - 126))

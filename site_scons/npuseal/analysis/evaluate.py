@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 import npuseal.frontends.onnx  # noqa: F401 - says what to install, if the extra is missing
 from npuseal import files
 from npuseal.analysis.evaluation import Evaluation, GivenFile
@@ -39,7 +41,8 @@ def evaluate(bundle: Bundle, model: Path, data: Path, progress: Callable[[int, i
     # With no rules, every node gives the ideal result.
     arithmetic = bundle.arithmetic or choose_arithmetic(graph, None, None)
     reference = Reference(graph, arithmetic)
-    original = Original(read_model(model), graph, computed_tensors(reference))
+    inputs = {x.name: np.broadcast_to(0, (1, *x.shape)) for x in graph.select(graph.inputs)}  # for any open sizes
+    original = Original(read_model(model, samples=inputs), graph, computed_tensors(reference))
     arrays, data_file = _read_data(data)
     samples = samples_of(graph, arrays, str(data))
     losses = Losses(reference, original, samples)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from npuseal.errors import InputError
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, UNTRANSLATED, OnnxModel, explaining, kind, reads_of
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind
+from npuseal.frontends.onnx.runner import Runner
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
 from npuseal.schema import validate
 
@@ -35,19 +35,12 @@ class Original:
             for end in graph.select(names):
                 if end.name not in known or source.shape(end.name) not in {end.shape, None}:
                     raise self._mismatch(what, end)
-        if strangers := sorted({n.op_type for n in self._nodes_for(graph.outputs) if n.domain == UNTRANSLATED}):
-            raise InputError(f"{source.name}: npuseal cannot run its {', '.join(strangers)}", SAME_MODEL)
         self.inputs = {name: self._end(name) for name in graph.inputs}
         self.shown = {name: found for name in inner if (found := self._inner(name))}
         self.shown |= {name: self._end(name) for name in graph.outputs}
-        self._wanted = list(dict.fromkeys(each.name for each in self.shown.values()))
-        options = onnxruntime.SessionOptions()
-        # Fused kernels round differently from one processor to the next.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # NumPy works between the runs
-        options.log_severity_level = 4  # it raises what it would log
-        with explaining(f"{source.name}: ONNX Runtime cannot run it"):
-            self._session = onnxruntime.InferenceSession(self._part(), options, providers=["CPUExecutionProvider"])
+        self._run = Runner(source, (each.name for each in self.shown.values()))
+        if more := [name for name in self._run.inputs if name not in self.inputs]:
+            raise InputError(f"{source.name}: it also needs the inputs {more}, which the bundle lacks", SAME_MODEL)
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
         """From real inputs to real tensors, the inputs as the model sees them too. All have a leading frame axis."""
@@ -56,10 +49,8 @@ class Original:
             held = each.codes.quantise(inputs[name]) if each.codes else inputs[name]
             feeds[name] = held if each.name == name else inputs[name]  # the model may have a Q of its own
             feeds[name], seen[name] = feeds[name].astype(self.source.dtype(name)), each.reals(held)
-        with explaining(f"{self.source.name}: ONNX Runtime cannot run it"):
-            frames = zip(*feeds.values(), strict=True)
-            runs = [self._session.run(self._wanted, dict(zip(feeds, frame, strict=True))) for frame in frames]
-        results = dict(zip(self._wanted, map(np.stack, zip(*runs, strict=True)), strict=True))
+        runs = [self._run(dict(zip(feeds, frame, strict=True))) for frame in zip(*feeds.values(), strict=True)]
+        results = {name: np.stack([each[name] for each in runs]) for name in self._run.wanted}
         for name, each in self.shown.items():
             seen[name] = each.reals(results[each.name])
             if not np.isfinite(seen[name]).all():
@@ -107,28 +98,3 @@ class Original:
             return None
         encoding = {"dtype": source.dtype(codes), "scales": [scale.item()], "zero_point": int(np.sum(zero_point))}
         return Counterpart(codes, validate(Tensor, {"name": codes, "shape": (), **encoding}, source.name))
-
-    def _nodes_for(self, names: Iterable[str]) -> list[onnx.NodeProto]:
-        """Only what the graph covers: the rest of the model may hold operators that cannot be run."""
-        needed, nodes = set(names), []
-        for node in reversed(self.source.nodes):
-            if not needed.isdisjoint(node.output):
-                needed.update(reads_of(node))
-                nodes.append(node)
-        return nodes[::-1]
-
-    def _part(self) -> bytes:
-        source, nodes = self.source, self._nodes_for(self._wanted)
-        needed = {name for node in nodes for name in reads_of(node)}
-        if more := [name for name in source.inputs if name in needed and name not in self.inputs]:
-            raise InputError(f"{source.name}: it also needs the inputs {more}, which the bundle lacks", SAME_MODEL)
-        whole = source.model.graph
-        graph = onnx.helper.make_graph(
-            nodes,
-            "part",
-            [each for each in whole.input if each.name in self.inputs],
-            [onnx.ValueInfoProto(name=name) for name in self._wanted],
-            [each for each in whole.initializer if each.name in needed],
-        )
-        versions = {"opset_imports": source.model.opset_import, "ir_version": max(source.model.ir_version, 4)}
-        return bytes(onnx.helper.make_model(graph, functions=source.model.functions, **versions).SerializeToString())

@@ -117,5 +117,7 @@ def _agrees(tensor: Tensor, ideal: Array, found: Array, *, is_rounded: bool) -> 
     """A rounded result may take either side of a tie."""
     if is_rounded:
         ideal = np.clip(ideal, *tensor.span)
-    code = tensor.scales[0] if tensor.scales else np.spacing(np.minimum(np.abs(ideal), 2**15).astype(tensor.dtype))
+    code = (
+        np.spacing(np.minimum(np.abs(ideal), 2**15).astype(tensor.dtype)) if tensor.is_float else (*tensor.scales, 1)[0]
+    )
     return bool(np.all(np.abs(found - ideal) <= np.float64(code) * (NOISE + 0.5 * is_rounded) + 1e-12 * np.abs(ideal)))

@@ -10,7 +10,7 @@ import numpy as np
 from npuseal.backend.kernel import Kernel, Parameter, kernel
 from npuseal.errors import InputError
 from npuseal.graph.model import Array, Shape
-from npuseal.graph.ops import OPERATIONS, activations, layout, matrices, windows
+from npuseal.graph.ops import OPERATIONS, activations, arithmetic, layout, matrices, reductions, resampling, windows
 
 PAIR = "const std::array<uint32_t, 2>&"
 SIZES = "const std::vector<uint32_t>&"
@@ -125,6 +125,111 @@ def _pool(kind: str, operation: type[windows.Pool], **attributes: int) -> Kernel
 max_pool = _pool("MAX", windows.MaxPool)
 average_pool = _pool("AVG", windows.AveragePool, count_include_pad=1)
 average_pool_without_padding = _pool("AVG_ANDROID", windows.AveragePool, count_include_pad=0)
+
+
+@kernel("Div", "float scale = 1.0f")
+def divide(a: Array, b: Array) -> list[Array]:
+    return arithmetic.Div().results([a, b])
+
+
+minimum, maximum = kernel("Minimum")(np.minimum), kernel("Maximum")(np.maximum)
+
+
+@kernel("Gelu", "bool approximate")
+def gelu(x: Array, *, approximate: int) -> Array:
+    return activations.Gelu(approximate="tanh" if approximate else "none").evaluate(x)
+
+
+@kernel("Prelu", "int axis = 0")
+def prelu(x: Array, slope: Array) -> Array:
+    return np.where(x < 0, x * slope, x)
+
+
+def _reduction(operation: type[reductions.Reduction]) -> Kernel:
+    @kernel(operation.__name__, "const std::vector<int32_t>& axes", "bool keep_dims = true")
+    def reduce(x: Array, *, axes: Shape) -> Array:
+        return operation(axes=axes).evaluate(x.T).T
+
+    return reduce
+
+
+reduce_mean, reduce_sum = _reduction(reductions.ReduceMean), _reduction(reductions.ReduceSum)
+reduce_max, reduce_min = _reduction(reductions.ReduceMax), _reduction(reductions.ReduceMin)
+
+
+@kernel("ArgMax", "int32_t axis")
+def arg_max(x: Array, *, axis: int) -> Array:
+    return np.asarray(x.T.argmax(axis).T, np.float64)
+
+
+@kernel("LayerNormalization", "int32_t axis = 0", "float epsilon")
+def layer_normalisation(x: Array, bias: Array, scale: Array, *, epsilon: float) -> Array:
+    return reductions.LayerNormalization(epsilon=epsilon).evaluate(x, scale, bias)
+
+
+def _padding(name: str, mode: str) -> Kernel:
+    @kernel(
+        f"PadV2_{name}",
+        f"{SIZES} front",
+        f"{SIZES} back",
+        "float value",
+        f"PadV2::pad_mode_type mode = PadV2::PAD_MODE_{name}",
+    )
+    def pad(x: Array, *, front: Shape, back: Shape, value: float) -> Array:
+        return (
+            resampling.Pad.model_validate({"pads": front + back, "mode": mode, "constant_value": value}).evaluate(x.T).T
+        )
+
+    return pad
+
+
+pad_constant, pad_reflect, pad_edge = (_padding(mode.upper(), mode) for mode in ("constant", "reflect", "edge"))
+
+
+@kernel("Tile", "const std::vector<int32_t>& multiples")
+def tile(x: Array, *, multiples: Shape) -> Array:
+    return np.tile(x.T, multiples).T
+
+
+@kernel("Gather", "int axis", "int batch_dims = 0")
+def gather(x: Array, indices: Array, *, axis: int) -> Array:
+    return x.T.take(indices.astype(int), axis).T
+
+
+def _depth_to_space(mode: str) -> Kernel:
+    @kernel(
+        f"DepthToSpace_{mode}", "int size", f"DepthToSpace::depth2space_mode mode = DepthToSpace::{mode}_mode", WHCN
+    )
+    def depth_to_space(x: Array, *, size: int) -> Array:
+        return resampling.DepthToSpace.model_validate({"blocksize": size, "mode": mode}).evaluate(x)
+
+    return depth_to_space
+
+
+depth_to_space_dcr, depth_to_space_crd = _depth_to_space("DCR"), _depth_to_space("CRD")
+
+
+@kernel("SpaceToDepth", "std::vector<int> sizes", WHCN)
+def space_to_depth(x: Array, *, sizes: Shape) -> Array:
+    (size,) = set(sizes)
+    return resampling.SpaceToDepth(blocksize=size).evaluate(x)
+
+
+def _resize(name: str, mode: str) -> Kernel:
+    @kernel(
+        f"Resize_{name}",
+        *(f"ResizeType type = ResizeType::{name}", "float factor = 0.0f", "bool align_corners", "bool half_pixel"),
+        *("int height", "int width", WHCN),
+    )
+    def resize(x: Array, *, align_corners: int, half_pixel: int, height: int, width: int) -> Array:
+        places = "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
+        attributes = {"sizes": (height, width), "mode": mode, "coordinate_transformation_mode": places}
+        return resampling.Resize.model_validate(attributes).evaluate(x)
+
+    return resize
+
+
+resize_nearest, resize_linear = _resize("NEAREST_NEIGHBOR", "nearest"), _resize("BILINEAR", "linear")
 
 DECLARED = {each.name: each for each in list(globals().values()) if isinstance(each, Kernel)}
 

@@ -1,19 +1,35 @@
 """How each operation becomes steps of a plan. A lowering may change freely: stored bundles keep their own plans."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from npuseal.backend import kernels
 from npuseal.backend.kernel import Argument, Kernel
 from npuseal.backend.plan import Plan, PlanBuilder, vendor_axis, vendor_order
+from npuseal.errors import RefusedError
 from npuseal.graph.model import Graph, Shape, Tensor
-from npuseal.graph.ops import OPERATIONS, activations, arithmetic, layout, matrices, operation_of, windows
+from npuseal.graph.ops import (
+    OPERATIONS,
+    activations,
+    arithmetic,
+    layout,
+    matrices,
+    operation_of,
+    reductions,
+    resampling,
+    windows,
+)
 from npuseal.graph.ops.base import Operation
 
 logger = logging.getLogger(__name__)
+
+MAX_WIDTH = 0xFFFF  # of a convolution's input: the chip wraps around beyond it
+MAX_DEPTHWISE_REACH = 9  # of a dilated window: beyond it, the vendor's depthwise values can be wrong
 
 
 def lower(graph: Graph) -> Plan:
@@ -39,7 +55,8 @@ def used_kernels() -> list[Kernel]:
     """All that a lowering can ask for."""
     default = lowering.dispatch(Operation)
     direct = [name for name, operation in OPERATIONS.items() if lowering.dispatch(operation) is default]
-    return list(map(kernels.kernel_named, dict.fromkeys([*kernels.DECLARED, *direct])))
+    names = [*kernels.DECLARED, *(name for name in direct if name != "ConvTranspose")]  # a pass replaces that one
+    return list(map(kernels.kernel_named, dict.fromkeys(names)))
 
 
 @lowering.register
@@ -70,18 +87,22 @@ def _transpose(op: layout.Transpose, plan: PlanBuilder, outputs: list[Tensor], x
 
 @lowering.register
 def _concat(op: layout.Concat, plan: PlanBuilder, outputs: list[Tensor], *inputs: Tensor) -> None:
+    # The vendor lets a stepped Slice write straight into a Concat's result, and it then writes to the wrong places.
+    makers = (plan.graph.producers.get(each.name) for each in inputs)
+    is_stepped = [bool(node and node.op == "Slice" and max(node.attributes["steps"], default=1) > 1) for node in makers]
+    inputs = tuple(_copied(plan, each) if copies else each for each, copies in zip(inputs, is_stepped, strict=True))
     plan.add(kernels.concat, inputs, outputs, axis=vendor_axis(op.axis, len(inputs[0].shape)), count=len(inputs))
 
 
 @lowering.register
 def _split(op: layout.Split, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    plan.add(kernels.split, [x], outputs, axis=vendor_axis(op.axis, len(x.shape)), slices=op.split)
+    plan.add(kernels.split, [_own_memory(plan, x)], outputs, axis=vendor_axis(op.axis, len(x.shape)), slices=op.split)
 
 
 @lowering.register
 def _slice(op: layout.Slice, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
     begin, end, stride = zip(*((r.start, r.stop, r.step) for r in vendor_order(op.ranges(x.shape))), strict=True)
-    plan.add(kernels.strided_slice, [x], outputs, begin=begin, end=end, stride=stride)
+    plan.add(kernels.strided_slice, [_own_memory(plan, x)], outputs, begin=begin, end=end, stride=stride)
 
 
 @lowering.register
@@ -94,16 +115,14 @@ def _gemm(
 
 @lowering.register
 def _matmul(_: matrices.MatMul, plan: PlanBuilder, outputs: list[Tensor], a: Tensor, b: Tensor) -> None:
-    rows, product = a, outputs[0]
+    shape = outputs[0].shape
     if len(a.shape) > len(b.shape):  # the vendor's compiler crashes on this broadcast
-        rows, product = (plan.temporary(t, (t.size // t.shape[-1], t.shape[-1])) for t in (rows, product))
-        _add_reshape(plan, a, rows)
-    if b.is_constant and len(b.shape) == 2:
-        plan.add(kernels.fully_connected, [rows, _transposed(b)], [product], units=b.shape[1])
-    else:
-        plan.add(kernels.matmul, [rows, b], [product])
-    if rows is not a:
-        _add_reshape(plan, product, outputs[0])
+        a, shape = _reshaped(plan, a, (a.size // a.shape[-1], a.shape[-1])), (math.prod(shape[:-1]), shape[-1])
+    with _shaped(plan, outputs[0], shape) as product:
+        if b.is_constant and len(b.shape) == 2:
+            plan.add(kernels.fully_connected, [a, _transposed(b)], [product], units=b.shape[1])
+        else:
+            plan.add(kernels.matmul, [a, b], [product])
 
 
 @lowering.register
@@ -120,10 +139,19 @@ def _conv(
     op: windows.Conv, plan: PlanBuilder, outputs: list[Tensor], x: Tensor, weights: Tensor, bias: Tensor | None = None
 ) -> None:
     shape, axis, multiplier = _with_height(weights.shape), weights.axis, 0
-    if op.group > 1:  # the vendor keeps depthwise filters along the second axis
+    geometry = {"pad": _pad(op, x), "stride": _pair(op.strides), "dilation": _pair(op.dilations)}
+    if max(x.shape[2:]) > MAX_WIDTH:
+        node = next(each for each in plan.graph.nodes if each.name == plan.node)
+        found = f"the chip convolves at most {MAX_WIDTH:,} columns or rows, and this input has {max(x.shape[2:]):,}"
+        raise RefusedError(f"{plan.graph.locate(node)}: {found}", "Give the model its input in shorter pieces.")
+    reaches = ((size - 1) * step + 1 for size, step in zip(weights.shape[2:], op.dilations, strict=False) if step > 1)
+    # The vendor's grouped kernel crashes on some shapes.
+    if op.group > 1 and (op.group < x.shape[1] or max(reaches, default=0) > MAX_DEPTHWISE_REACH):
+        weights = _dense(weights, op.group)
+        shape = _with_height(weights.shape)
+    elif op.group > 1:  # the vendor keeps depthwise filters along the second axis
         shape, axis, multiplier = (1, shape[0], *shape[2:]), None if axis is None else 1, shape[0] // op.group
     filters = weights.model_copy(update={"shape": shape, "axis": axis})
-    geometry = {"pad": _pad(op, x), "stride": _pair(op.strides), "dilation": _pair(op.dilations)}
     _add_2d(plan, kernels.conv2d, [x, filters, bias], outputs[0], **geometry, multiplier=multiplier)
 
 
@@ -141,6 +169,135 @@ def _global_pool(_: windows.GlobalAveragePool, plan: PlanBuilder, outputs: list[
     _add_2d(plan, kernels.average_pool, [x], outputs[0], pad=(0, 0, 0, 0), size=_pair(x.shape[2:]), stride=(1, 1))
 
 
+@lowering.register
+def _renamed(
+    op: arithmetic.Div | arithmetic.Min | arithmetic.Max, plan: PlanBuilder, outputs: list[Tensor], a: Tensor, b: Tensor
+) -> None:
+    plan.add(
+        {"Div": kernels.divide, "Min": kernels.minimum, "Max": kernels.maximum}[type(op).__name__], [a, b], outputs
+    )
+
+
+@lowering.register
+def _gelu(op: activations.Gelu, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    plan.add(kernels.gelu, [x], outputs, approximate=int(op.approximate == "tanh"))
+
+
+@lowering.register
+def _prelu(_: arithmetic.PRelu, plan: PlanBuilder, outputs: list[Tensor], x: Tensor, slope: Tensor) -> None:
+    shape = (1,) * (len(x.shape) - len(slope.shape)) + slope.shape
+    plan.add(kernels.prelu, [x, slope.model_copy(update={"shape": shape})], outputs)
+
+
+@lowering.register
+def _reduce(op: reductions.Reduction, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    axes = op.reduced(x.shape)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    with _shaped(plan, outputs[0], kept) as result:
+        turned = tuple(sorted(vendor_axis(axis, len(x.shape)) for axis in axes))
+        plan.add(kernels.kernel_named(type(op).__name__), [x], [result], axes=turned)
+
+
+@lowering.register
+def _arg_max(op: reductions.ArgMax, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    axis = op.axis % len(x.shape)
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    rows = _reshaped(plan, x, (before, x.shape[axis], after))
+    with _shaped(plan, outputs[0], (before, after)) as result:
+        plan.add(kernels.arg_max, [rows], [result], axis=1)
+
+
+@lowering.register
+def _layer_normalisation(
+    op: reductions.LayerNormalization,
+    plan: PlanBuilder,
+    outputs: list[Tensor],
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+) -> None:
+    rows = _reshaped(plan, x, (x.size // scale.size, scale.size))
+    offsets = np.zeros(scale.size, np.float32) if bias is None else bias.codes.ravel()
+    constants = scale.holding(offsets, name=""), scale.holding(scale.codes.ravel(), name="")
+    with _shaped(plan, outputs[0], rows.shape) as result:
+        plan.add(kernels.layer_normalisation, [rows, *constants], [result], epsilon=op.epsilon)
+
+
+@lowering.register
+def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    front, back = zip(*vendor_order(op.pairs), strict=True)
+    kernel = kernels.kernel_named(f"PadV2_{op.mode.upper()}")
+    plan.add(kernel, [x], outputs, front=front, back=back, value=op.constant_value)
+
+
+@lowering.register
+def _tile(op: resampling.Tile, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    plan.add(kernels.tile, [x], outputs, multiples=vendor_order(op.repeats))
+
+
+@lowering.register
+def _gather(op: resampling.Gather, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    places = (np.array(op.indices) % x.shape[op.axis]).astype(np.int32)
+    indices = Tensor(name="", shape=places.shape, dtype="int32").holding(places)
+    plan.add(kernels.gather, [x, indices], outputs, axis=vendor_axis(op.axis, len(x.shape)))
+
+
+@lowering.register
+def _depth_to_space(op: resampling.DepthToSpace, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    plan.add(kernels.kernel_named(f"DepthToSpace_{op.mode}"), [x], outputs, size=op.blocksize)
+
+
+@lowering.register
+def _space_to_depth(op: resampling.SpaceToDepth, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    plan.add(kernels.space_to_depth, [x], outputs, sizes=(op.blocksize,) * 2)
+
+
+@lowering.register
+def _resize(op: resampling.Resize, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    kernel, places = kernels.resize_linear, op.coordinate_transformation_mode
+    if op.mode == "nearest":
+        kernel, places = kernels.resize_nearest, "asymmetric"
+    flags = {"align_corners": int(places == "align_corners"), "half_pixel": int(places == "half_pixel")}
+    plan.add(kernel, [x], outputs, **flags, height=op.sizes[0], width=op.sizes[1])
+
+
+def _own_memory(plan: PlanBuilder, x: Tensor) -> Tensor:
+    """The vendor makes a cut a view of its input. After a Transpose, that gives wrong values or a refusal."""
+    node = plan.graph.producers.get(x.name)
+    while node and node.op == "Reshape":
+        node = plan.graph.producers.get(node.inputs[0])
+    return _copied(plan, x) if node and node.op == "Transpose" else x
+
+
+def _copied(plan: PlanBuilder, x: Tensor) -> Tensor:
+    """The vendor drops a plain copy, and keeps this one, which changes no code either."""
+    plan.add(kernels.kernel_named("LeakyRelu"), [x], [copy := plan.temporary(x, x.shape)], alpha=1.0)
+    return copy
+
+
+def _dense(weights: Tensor, groups: int) -> Tensor:
+    """Grouped filters as ordinary ones, which are zero for the other groups' channels."""
+    count = weights.shape[0]
+    codes = np.full((count, groups, *weights.shape[1:]), weights.zero_point, weights.dtype)
+    codes[np.arange(count), np.arange(count) // (count // groups)] = weights.codes
+    return weights.holding(codes.reshape(count, -1, *weights.shape[2:]))
+
+
+def _reshaped(plan: PlanBuilder, x: Tensor, shape: Shape) -> Tensor:
+    if shape != x.shape:
+        _add_reshape(plan, x, x := plan.temporary(x, shape))
+    return x
+
+
+@contextlib.contextmanager
+def _shaped(plan: PlanBuilder, output: Tensor, shape: Shape) -> Iterator[Tensor]:
+    """Gives the tensor for a step to write, whose values then reach `output`."""
+    result = output if shape == output.shape else plan.temporary(output, shape)
+    yield result
+    if result is not output:
+        _add_reshape(plan, result, output)
+
+
 def _add_reshape(plan: PlanBuilder, source: Tensor, result: Tensor) -> None:
     plan.add(kernels.reshape, [source], [result], size=vendor_order(result.shape))
 
@@ -150,13 +307,9 @@ def _add_2d(
 ) -> None:
     """A one-dimensional window is given to the vendor as a two-dimensional one of height 1."""
     x, *constants = inputs
-    if x is None or len(x.shape) == 4:
-        plan.add(kernel, inputs, [output], **arguments)
-        return
-    tall_input, tall_output = (plan.temporary(each, _with_height(each.shape)) for each in (x, output))
-    _add_reshape(plan, x, tall_input)
-    plan.add(kernel, [tall_input, *constants], [tall_output], **arguments)
-    _add_reshape(plan, tall_output, output)
+    tall = x and _reshaped(plan, x, _with_height(x.shape))
+    with _shaped(plan, output, _with_height(output.shape)) as result:
+        plan.add(kernel, [tall, *constants], [result], **arguments)
 
 
 def _transposed(matrix: Tensor) -> Tensor:

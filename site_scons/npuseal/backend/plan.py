@@ -68,6 +68,7 @@ class Plan(Model):
 
 class PlanBuilder:
     def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.node = ""  # the one that is being lowered
         self._packer = Packer()
         self._tensors: list[PlanTensor] = []

@@ -5,17 +5,20 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import cast, get_args
 
 from npuseal.bundle.members import Runtime
 from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
+from npuseal.frontends import Method
 from npuseal.project import Project
 
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
     "model": ("FILE", "a TFLite or ONNX model to build, under its file's name"),
     "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
+    "method": ("minmax|percentile|float16", "how calibrate= quantises it (default: minmax)"),
+    "shape.KEY": ("1,3,48,192", "the sizes of the model's input KEY, where it leaves them open"),
     "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
@@ -35,6 +38,7 @@ ARGUMENTS = {
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
+METHODS: tuple[Method, ...] = get_args(Method)
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -44,6 +48,8 @@ class Options(Settings):
     graphs: tuple[str, ...] = ()
     model: Path | None = None
     calibrate: Path | None = None
+    method: Method = "minmax"
+    shapes: Pairs = ()
     tolerance: int | None = None
     per_channel: str | None = None
     targets: tuple[str, ...] = ("sim",)
@@ -86,6 +92,8 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         graphs=_names("graph", given.get("graph", ""), project.graphs()),
         model=path("model"),
         calibrate=path("calibrate"),
+        method=_method(given.get("method", METHODS[0])),
+        shapes=_prefixed(given, "shape."),
         tolerance=_number(given, "tolerance", 0xFFFF),
         per_channel=given.get("per_channel", "").lower() or None,
         verbosity=_number(given, "verbose", 2) or 0,
@@ -104,6 +112,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         cache=path("cache"),
         launcher=_program(given["launcher"], folder) if given.get("launcher") else None,
     )
+    _check_model(options)
     _check_together(options)
     if "nbg" in given:
         _check_import(options, project)
@@ -119,15 +128,22 @@ def describe_options(project: Project) -> str:
     )
 
 
-def _check_together(options: Options) -> None:
+def _check_model(options: Options) -> None:
     if options.per_channel not in {None, "shader", "nn"}:
         raise InputError(f"per_channel=: expected shader or nn, found {options.per_channel!r}")
+    if options.method != "minmax" and not options.calibrate:
+        raise InputError("method= goes with calibrate=")
+    if options.shapes and not options.model:
+        raise InputError("shape.KEY= goes with model=")
     if options.calibrate and not options.model:
         raise InputError("calibrate= goes with model=", "A graph's folder holds a graph that is already quantised.")
     if options.parameters and options.model and not options.graphs:
         raise InputError("param.KEY= goes with graph=", "A model has no parameters.")
     if options.model_name in options.graphs:
         raise InputError(f"model= and graph= would both be sealed as {options.model_name}", "Build one at a time.")
+
+
+def _check_together(options: Options) -> None:
     if options.launcher and options.sandbox == "docker":
         raise InputError("launcher= names a program of this machine, which no container has", "Keep one of them.")
     if options.nbg and options.compiler:
@@ -136,6 +152,23 @@ def _check_together(options: Options) -> None:
         raise InputError(f"cache=: expected a folder, found a file at {options.cache}")
     if options.sdk and not options.sdk.is_dir():
         raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
+
+
+def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """From `INPUT=1,3,48,192`. An input's name may hold any character."""
+    shapes = {}
+    for text in texts:
+        if not (found := re.fullmatch(r"(?s)(.+)=\s*\[?([1-9]\d{0,8}(?:[, x]+[1-9]\d{0,8})*)]?", text)):
+            raise InputError(f"expected a shape such as INPUT=1,3,48,192, found {text!r}")
+        shapes[found[1]] = tuple(map(int, re.findall("[0-9]+", found[2])))
+    return shapes
+
+
+def _method(name: str) -> Method:
+    for method in METHODS:
+        if method == name.lower():
+            return method
+    raise unknown("method", name, METHODS)
 
 
 def _number(given: dict[str, str], key: str, most: int) -> int | None:

@@ -1,6 +1,7 @@
 """From a graph's folder or a model's file to the graph that is compiled."""
 
 from npuseal.build.build import Build
+from npuseal.build.options import parse_shapes
 from npuseal.frontends.models import import_model
 from npuseal.frontends.yaml.load import load_graph, load_vectors
 from npuseal.graph.model import Graph
@@ -13,7 +14,10 @@ from npuseal.graph.validate import validate
 def read_source(build: Build) -> tuple[Graph, Vectors, list[str]]:
     """Returns the graph, its vectors with their ideal results, and notes on how it differs from its source."""
     project, options = build.project, build.options
-    imported = build.model and import_model(build.model, build.graph_name, calibrate=options.calibrate)
+    shapes = parse_shapes(map("=".join, options.shapes))
+    imported = build.model and import_model(
+        build.model, build.graph_name, calibrate=options.calibrate, method=options.method, shapes=shapes
+    )
     if imported:
         graph, notes = imported.graph, imported.notes
     else:

@@ -17,6 +17,7 @@ def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Ite
     graph, expected = build.graph, build.read("vectors/expected.bin")
     if build.libraries and build.programs.sdk.vtables is None:
         yield "the SDK's libtim-vx.so does not show its vtables, so they were not checked against its headers."
+    yield from graph.warnings
     if expected and is_constant(graph, graph.unpack(graph.outputs, expected)):
         yield (
             "every vector has the same expected outputs, so a runner that computed nothing would pass. "

@@ -6,8 +6,10 @@ from pathlib import Path
 import click
 
 from npuseal import files
+from npuseal.build.options import METHODS, parse_shapes
 from npuseal.cli import print_facts
 from npuseal.cli.options import PATH
+from npuseal.frontends import Method
 from npuseal.project import Project
 from npuseal.text import printable
 
@@ -22,6 +24,8 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> list
 @click.option("--inputs", default="", metavar="A,B", callback=_names, help="Start at these tensors of the model.")
 @click.option("--outputs", default="", metavar="C,D", callback=_names, help="End at these tensors of the model.")
 @click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model on these samples.")
+@click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
+@click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
 @click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=0, show_default=True, help="In codes.")
 def import_(
@@ -30,6 +34,8 @@ def import_(
     inputs: list[str],
     outputs: list[str],
     calibrate: Path | None,
+    method: Method,
+    shapes: tuple[str, ...],
     save_qdq: Path | None,
     tolerance: int,
 ) -> None:
@@ -41,12 +47,23 @@ def import_(
     require_graph_name(name, "--name")
     for path in filter(None, (project.root / "graphs" / name, save_qdq)):
         require_new(path)
-    imported = import_model(model, name, inputs=inputs, outputs=outputs, calibrate=calibrate, tolerance=tolerance)
+    imported = import_model(
+        model,
+        name,
+        inputs=inputs,
+        outputs=outputs,
+        calibrate=calibrate,
+        method=method,
+        shapes=parse_shapes(shapes),
+        tolerance=tolerance,
+    )
     folder = save_graph(graph := imported.graph, project, imported.vectors)
     if save_qdq:
         files.write(save_qdq, imported.source.model.SerializeToString())
     for note in imported.notes:
         click.echo(printable(f"note: {note}"))
+    for warning in graph.warnings:
+        click.echo(printable(f"warning: {warning}"))
     facts = {f"input {each.name}": each.describe() for each in graph.select(graph.inputs)}
     facts |= {f"output {each.name}": each.describe() for each in graph.select(graph.outputs)}
     facts["nodes"] = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in graph.nodes).most_common())

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuseal import files
 from npuseal.errors import InputError
+from npuseal.frontends import Method
 from npuseal.graph.arrays import format_npz, parse_npz
-from npuseal.graph.model import Arrays, Graph
+from npuseal.graph.model import Arrays, Graph, Shape
 from npuseal.graph.passes import run_passes
 from npuseal.graph.validate import validate
 from npuseal.schema import require_name
@@ -49,6 +50,8 @@ def import_model(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     calibrate: str | os.PathLike[str] | None = None,
+    method: Method = "minmax",
+    shapes: Mapping[str, Shape] | None = None,
     tolerance: int = 0,
 ) -> Imported:
     """Read a TFLite or ONNX file as a graph. Nothing is written.
@@ -59,6 +62,8 @@ def import_model(
         inputs: Names of the model's tensors to start at, in order. By default, its inputs.
         outputs: Names of the model's tensors to end at, in order. By default, its outputs.
         calibrate: For a float model, a .npz file with samples of each input.
+        method: How to quantise it: `minmax`, `percentile`, which resists outliers, or `float16`.
+        shapes: For an input whose sizes the model leaves open, its shape. By default, that of its samples.
         tolerance: The graph's tolerance, in codes.
 
     Returns:
@@ -71,45 +76,53 @@ def import_model(
 
     """
     require_name(name, "a graph's name")
-    source = read_model(Path(path))
-    from npuseal.frontends.onnx.part import take_part
+    data = parse_npz(files.read(Path(calibrate)), str(calibrate)) if calibrate else {}
+    original = read_model(Path(path), shapes, [*inputs, *outputs], data)
+    from npuseal.frontends.onnx import calibration
+    from npuseal.frontends.onnx.part import require_names, take_part
+    from npuseal.frontends.onnx.quantiser import Quantiser
+    from npuseal.frontends.onnx.runner import nodes_for
+    from npuseal.frontends.onnx.samples import samples_of
 
-    samples: Arrays = {}
-    if calibrate:
-        from npuseal.frontends.onnx import calibration
-
+    require_names(original, [*inputs, *outputs])
+    samples = samples_of(original, data, str(calibrate)) if calibrate else []
+    if samples:
         logger.info("calibrating %s on %s", path, calibrate)
-        samples = parse_npz(files.read(Path(calibrate)), str(calibrate))
-        source = calibration.calibrate(source, samples, str(calibrate), [*inputs, *outputs])
-    elif not source.is_quantised:
+        source = calibration.calibrate(original, samples, method, inputs, outputs)
+    elif original.is_quantised:
+        nodes = nodes_for(original, outputs or original.outputs, inputs)
+        source = Quantiser(original, nodes, [*inputs, *outputs]).quantise(None)
+    else:
         hint = "Give samples of its inputs to quantise it with: --calibrate DATA.npz, or for scons, calibrate=DATA.npz."
         raise InputError(f"{path}: expected a quantised model, found only floats", hint)
     part = take_part(source, name, inputs, outputs)
     graph = source.with_own_names(run_passes(part.graph)).replace(tolerance=tolerance)
     validate(graph)
-    return Imported(graph, part.notes, source, _vectors(graph, samples))
+    if not samples:
+        return Imported(graph, part.notes, source, {})
+    frames, expected = calibration.frames_of(original, graph, samples)
+    notes, warnings = calibration.measure(graph, frames, expected)
+    vectors = {"calibration.npz": format_npz({x: each[:CALIBRATION_VECTORS] for x, each in frames.items()})}
+    return Imported(graph.replace(warnings=tuple(warnings)), [*part.notes, *notes], source, vectors)
 
 
-def _vectors(graph: Graph, samples: Arrays) -> dict[str, bytes]:
-    """A part that begins inside the model has no samples of its own inputs."""
-    if not samples.keys() >= set(graph.inputs):
-        return {}
-    frames = {x.name: samples[x.name].reshape(-1, *x.shape) for x in graph.select(graph.inputs)}
-    stride = -(-len(frames[graph.inputs[0]]) // CALIBRATION_VECTORS)
-    return {"calibration.npz": format_npz({n: graph.by_name[n].quantise(x[::stride]) for n, x in frames.items()})}
-
-
-def read_model(path: Path) -> "OnnxModel":
+def read_model(
+    path: Path, shapes: Mapping[str, Shape] | None = None, kept: Sequence[str] = (), samples: Arrays | None = None
+) -> "OnnxModel":
+    """Sizes that the model leaves open are taken from `shapes`, or else from `samples` of its inputs."""
     data = files.read(path)
     if data.startswith(b"version https://"):
         raise InputError(f"{path}: expected a model, found a Git LFS pointer", "Fetch the file with `git lfs pull`.")
     # A file with TFLite's suffix that is no ONNX model either gets the TFLite reader's complaint.
     if data[4:8] == TFLITE_IDENTIFIER or (path.suffix.lower() == ".tflite" and not data.startswith(b"\x08")):
         from npuseal.frontends.tflite.source import TfliteModel
+        from npuseal.frontends.tflite.translate import translate
 
         logger.info("reading %s as TFLite", path)
-        return TfliteModel.parse(data, path)
+        return TfliteModel(translate(data, str(path)), str(path), shapes, kept)
+    from npuseal.frontends.onnx.samples import sizes_from
     from npuseal.frontends.onnx.source import OnnxModel
 
     logger.info("reading %s as ONNX", path)
-    return OnnxModel.parse(data, path)
+    model = OnnxModel.load(data, path)
+    return OnnxModel(model, str(path), {**sizes_from(model, samples or {}), **(shapes or {})}, kept)

@@ -97,14 +97,25 @@ class GraphBuilder:
         self._validator.add_node(node, tensors)
         return tensors
 
-    def build(self, outputs: Sequence[str], *, tolerance: int = 0, pins: Mapping[str, str] | None = None) -> Graph:
-        """Return the graph that ends in the tensors `outputs`. `tolerance` and `pins` are as in `Graph`."""
+    def build(
+        self,
+        outputs: Sequence[str],
+        *,
+        state: Mapping[str, str] | None = None,
+        tolerance: int = 0,
+        pins: Mapping[str, str] | None = None,
+    ) -> Graph:
+        """Return the graph that ends in the tensors `outputs`.
+
+        `state` gives, for an input, the output that feeds it. `tolerance` and `pins` are as in `Graph`.
+        """
         fields = {
             "name": self._name,
             "tensors": tuple(self._validator.tensors.values()),
             "nodes": tuple(self._validator.nodes.values()),
             "inputs": self._inputs,
             "outputs": outputs,
+            "state": tuple((state or {}).items()),
             "tolerance": tolerance,
             "pins": pins or {},
         }

@@ -174,8 +174,10 @@ class Graph(Model):
         nodes: Each comes after those that it reads from.
         inputs: Names of tensors, in the order in which a frame holds them.
         outputs: Likewise.
+        state: Pairs of an input and an output. In a stream the input takes what the output held a frame before.
         tolerance: The largest error that a run may show, in codes. A build demands none where it knows the arithmetic.
         per_channel: `nn` if its per-channel layers are to be rewritten for the NN engine, or have been.
+        warnings: What its importer found that its users should know. A bundle seals them.
         pins: For a target's name, the SHA-256 of the only NBG that may be imported for it.
 
     """
@@ -185,8 +187,10 @@ class Graph(Model):
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    state: tuple[tuple[str, str], ...] = ()
     tolerance: int = 0
     per_channel: PerChannel = "shader"
+    warnings: tuple[str, ...] = ()
     pins: dict[Name, Sha256] = Field(default={})
 
     @property
@@ -251,6 +255,7 @@ class Graph(Model):
             nodes=tuple(n.model_copy(update={"inputs": new(n.inputs), "outputs": new(n.outputs)}) for n in self.nodes),
             inputs=new(self.inputs),
             outputs=new(self.outputs),
+            state=tuple(map(new, self.state)),
         )
 
     def describe(self) -> str:

@@ -36,8 +36,10 @@ class StoredGraph(Model):
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    state: tuple[tuple[str, str], ...] = ()
     tolerance: int
     per_channel: PerChannel = "shader"
+    warnings: tuple[str, ...] = ()
     pins: dict[Name, Sha256] = Field(default={})
 
     def load(self, weights: Bytes | None, source: str) -> Graph:

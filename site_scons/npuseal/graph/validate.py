@@ -88,6 +88,8 @@ class Validator:
                     raise FieldError("", mistake.message, mistake.hint)
                 if not (self.is_contract or name in graph.producers) or graph.outputs.count(name) > 1:
                     raise FieldError("", f"expected each to be a node's output, listed once, found {name!r}")
+        with within("state"):
+            _check_state(graph)
         if not 0 <= graph.tolerance <= MAX_TOLERANCE:
             raise FieldError("tolerance", f"expected 0 to {MAX_TOLERANCE}, found {graph.tolerance}")
         used = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
@@ -126,6 +128,22 @@ def infer_shapes(operation: Operation, inputs: Sequence[Tensor | None], outputs:
     return shapes
 
 
+def _check_state(graph: Graph) -> None:
+    for place, (side, names) in enumerate((("input", graph.inputs), ("output", graph.outputs))):
+        paired = [pair[place] for pair in graph.state]
+        if strangers := [name for name in paired if name not in names]:
+            mistake = unknown(side, strangers[0], names)
+            raise FieldError("", mistake.message, mistake.hint)
+        if len(set(paired)) != len(paired):
+            raise FieldError("", f"expected each {side} in one pair at most, found {paired}")
+        if len(paired) == len(names):
+            raise FieldError("", f"expected an {side} that is not state, found none")
+    for x, y in map(graph.select, graph.state):
+        if (x.shape, x.encoding) != (y.shape, y.encoding):
+            found = f"{x.name!r} is {x.describe()}, and {y.name!r} is {y.describe()}"
+            raise FieldError("", f"expected one shape and encoding for a pair, but {found}")
+
+
 def check_node(node: Node, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
     operation = parse_operation(node.op, node.attributes)
     if len(set(node.outputs) - {OMITTED}) != len(node.outputs):
@@ -150,7 +168,7 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
         raise FieldError("shape", f"{list(shape)} is over {limits}")
     if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
         raise FieldError("axis", f"expected an axis of a constant of shape {list(shape)}, found {tensor.axis}")
-    if tensor.is_float or (is_contract and not tensor.scales):
+    if tensor.is_float or ((is_contract or tensor.dtype == "int32") and not tensor.scales):  # int32 may be an index
         if tensor.scales or tensor.zero_point or tensor.axis is not None:
             raise FieldError("scale", f"{tensor.dtype} takes no scale, zero point or axis")
     else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, kind, label
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind, label
 from npuseal.graph.model import MAX_NODES
 from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from npuseal.frontends.onnx.source import OnnxModel, kind, reads_of
+from npuseal.frontends.onnx.nodes import kind, reads_of
+from npuseal.frontends.onnx.source import OnnxModel
 
 Rank = tuple[int, ...]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from npuseal.bundle.verify import Verified
 from npuseal.errors import NpusealError
 from npuseal.frontends.onnx.attributes import operands_of
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind, label
 from npuseal.frontends.onnx.part import take_part
 from npuseal.frontends.onnx.qdq import Group, classify
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, OnnxModel, kind, label
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Graph
 from npuseal.graph.passes import run_passes
 from npuseal.onnx.candidates import CandidateBundle

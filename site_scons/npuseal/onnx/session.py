@@ -14,7 +14,8 @@ from npuseal import runtime
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, OnnxModel, label
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, label
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array
 from npuseal.onnx.audit import Audit, audit
 from npuseal.onnx.candidates import CandidateBundle, load_candidates

@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from npuseal import runtime
-from npuseal.frontends.onnx.source import explaining, label
+from npuseal.frontends.onnx.nodes import explaining, label
 from npuseal.graph.model import Array
 from npuseal.onnx.placement import Placed, Placement
 

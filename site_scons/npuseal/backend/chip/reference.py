@@ -11,6 +11,7 @@ from npuseal.errors import InputError
 from npuseal.graph.comparison import errors_in_codes
 from npuseal.graph.model import Array, Arrays, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
+from npuseal.graph.ops.base import Operation
 from npuseal.graph.oracle import Oracle
 from npuseal.schema import Bytes
 from npuseal.targets.target import ChipArithmetic
@@ -55,7 +56,15 @@ class Step:
         """Of each found value from the ideal one. A fused tensor may or may not have been rounded on the way."""
         ideals = [self.ideal(codes, self.nodes, rounds=each) for each in (True, False)[: len(self.nodes)]]
         errors = [np.hstack([*map(_errors_by_frame, ideal, found)]) for ideal in ideals]
-        return np.asarray(np.min(errors, axis=0))
+        return np.asarray(np.min(errors, axis=0) * self._is_defined(codes, len(found[0])))
+
+    def _is_defined(self, codes: Arrays, frames: int) -> Array:
+        """A row for each frame. No vendor's fusion is known to take in a node that has undefined results."""
+        operation, inputs = operation_of(self.nodes[0]), self.graph.select(self.nodes[0].inputs)
+        if len(self.nodes) > 1 or type(operation).is_defined is Operation.is_defined:
+            return np.ones((frames, 1), bool)
+        each = ([x.dequantise(x.codes if x.is_constant else codes[x.name][i]) for x in inputs] for i in range(frames))
+        return np.stack([np.ravel(operation.is_defined(*reals)) for reals in each])
 
     def ideal(
         self, codes: Arrays, nodes: list[Node], like: Tensor | None = None, *, rounds: bool = True

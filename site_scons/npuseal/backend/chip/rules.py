@@ -20,9 +20,23 @@ from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool, Pool
 from npuseal.targets.target import ChipArithmetic
 
 MOVED, UNMODELLED = "moved", "unmodelled"
-MOVES = {"Reshape", "Transpose", "Slice", "Split", "Concat", "Requantize"}
+COPIES = ("Reshape", "Transpose", "Slice", "Split", "Concat", "Requantize")
+MOVES = {*COPIES, "Tile", "Gather", "DepthToSpace", "SpaceToDepth"}
 PRODUCTS, AVERAGES = ("Conv", "Gemm", "MatMul"), ("AveragePool", "GlobalAveragePool")
-TABLES = ("Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh", "Erf")
+TABLES = (
+    "Relu",
+    "LeakyRelu",
+    "Clip",
+    "Sigmoid",
+    "Tanh",
+    "Erf",
+    "Abs",
+    "Neg",
+    "Elu",
+    "Gelu",
+    "HardSigmoid",
+    "HardSwish",
+)
 NN = "ConvolutionReluPoolingLayer2"
 
 # From the codes of a node's operands to those of its results. Each has a leading axis of frames, of 1 for a constant.
@@ -82,7 +96,8 @@ def rule(
 def keeps_codes(graph: Graph, node: Node) -> bool:
     """Whether each result is one of its operands' values, in the same encoding. No engine could round that."""
     tensors = graph.select(node.inputs + node.outputs)
-    return node.op in {*MOVES, "MaxPool"} and len({_unsigned(tensor) for tensor in tensors}) == 1
+    is_move = node.op in {*MOVES, "MaxPool", "Pad"} or (node.op, node.attributes.get("mode")) == ("Resize", "nearest")
+    return is_move and len({_unsigned(tensor) for tensor in tensors}) == 1
 
 
 def _unsigned(tensor: Tensor) -> tuple[object, ...]:
@@ -171,7 +186,7 @@ def tp_product(site: Site) -> Function:
 
 
 @rule(
-    "tp-copy", (*MOVES, "MaxPool"), "TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling"
+    "tp-copy", (*COPIES, "MaxPool"), "TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling"
 )
 def tp_copy(site: Site) -> Function:
     """A change of scale, in floats of 16 significant bits."""

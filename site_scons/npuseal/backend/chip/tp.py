@@ -38,7 +38,7 @@ def activation(operation: Operation, x: Tensor, y: Tensor) -> Array:
         return np.asarray(operation.evaluate(reals.astype(np.float64)))
 
     function = DRIVER_FUNCTIONS.get(type(operation), ideal)
-    if isinstance(operation, activations.Relu | activations.LeakyRelu):
+    if isinstance(operation, activations.Relu | activations.LeakyRelu | activations.Abs):
         # Scaling commutes with these, so the table is in steps of the input and both scales come after it.
         return _output(_interpolate(function, _steps(x)), _scale(x) / _scale(y), y)
     return _tabulated(function, x, y, odd=isinstance(operation, activations.Tanh))

@@ -1,4 +1,8 @@
-"""From ONNX to a graph: `source` reads a model, `qdq` converts each node, and `part` joins them."""
+"""From ONNX to a graph.
+
+`source` reads a model, and `rewrites` simplify it. `quantiser` gives codes to whatever lacks them. `qdq` then converts
+each node, and `part` joins them.
+"""
 
 from importlib.util import find_spec
 

@@ -1,109 +1,90 @@
-"""Quantise a float model with ONNX Runtime's quantiser: QDQ, uint8, one scale for each tensor."""
+"""Quantise a model on samples of its inputs, and measure what that has cost."""
 
-import logging
-import tempfile
+import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import onnx
-from onnx import ModelProto, NodeProto
-from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from npuseal.errors import InputError
-from npuseal.frontends.onnx.attributes import SUPPORTED_OPS
-from npuseal.frontends.onnx.part import require_names
-from npuseal.frontends.onnx.source import OnnxModel, attributes_of, explaining, kind
-from npuseal.graph.model import Array, Arrays
+from npuseal.frontends import Method
+from npuseal.frontends.onnx.equalise import equalise
+from npuseal.frontends.onnx.quantiser import Quantiser
+from npuseal.frontends.onnx.runner import Runner, nodes_for
+from npuseal.frontends.onnx.samples import Sample
+from npuseal.frontends.onnx.source import OnnxModel
+from npuseal.graph.model import Array, Graph
+from npuseal.graph.oracle import Oracle
+
+MEASURED_SAMPLES = 8
+LOST_DECIBELS = 10
+LOST_CODES = 4  # a part of an output that spans fewer says next to nothing
+ADVICE = "Try --method percentile or float16, or end the graph earlier with --outputs."
 
 
-def calibrate(source: OnnxModel, data: Arrays, data_name: str, kept: Sequence[str] = ()) -> OnnxModel:
-    """`data` holds samples of each of the model's inputs. The tensors in `kept` keep their names and values."""
+def calibrate(
+    source: OnnxModel,
+    samples: Sequence[Sample],
+    method: Method = "minmax",
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+) -> OnnxModel:
+    """Only what `outputs` need is quantised, and the tensors at both ends keep their names and values."""
+    kept, ends = [*inputs, *outputs], outputs or source.outputs
     if source.is_quantised:
-        raise InputError(f"{source.name} is already quantised", "Leave out --calibrate.")
-    require_names(source, kept)
-    samples = _samples(source, data, data_name)
-    feeds = iter(samples)
-    model = _prepared(source, kept)
-    options = {
-        "ForceQuantizeNoInputCheck": True,
-        # ONNX Runtime drops a Relu or Clip and lets the Q's range do its work, but that range always holds zero.
-        "QDQKeepRemovableActivations": any(_may_exclude_zero(source, node) for node in source.nodes),
+        if method == "float16" or not Quantiser(source, nodes_for(source, ends), kept).missing:
+            raise InputError(f"{source.name} is already quantised", "Leave out --calibrate.")
+    elif method == "float16":
+        return source.rewritten(source.model, ["every tensor is rounded to float16"], is_float16=True)
+    else:
+        source = equalise(source, nodes_for(source, ends), samples, kept)
+    return Quantiser(source, nodes_for(source, ends), kept).quantise(samples, method)
+
+
+def frames_of(
+    original: OnnxModel, graph: Graph, samples: Sequence[Sample]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """For a few of the samples, the graph's inputs as codes and the model's own outputs as real numbers."""
+    run = Runner(original, graph.inputs + graph.outputs)
+    results = [run(sample) for sample in samples[:: -(-len(samples) // MEASURED_SAMPLES)]]
+    values = {name: np.stack([each[name] for each in results]) for name in run.wanted}
+    is_codes = {name: each.dtype.kind != "f" for name, each in values.items()}
+    inputs = {
+        x.name: values[x.name] if is_codes[x.name] else x.quantise(values[x.name]) for x in graph.select(graph.inputs)
     }
-    with tempfile.TemporaryDirectory() as scratch, explaining(f"{source.name}: ONNX Runtime cannot quantise it"):
-        before, after = Path(scratch, "float.onnx"), Path(scratch, "qdq.onnx")
-        onnx.save(model, before)
-        logging.disable(logging.WARNING)  # it gives advice on the root logger
-        try:
-            quantize_static(
-                before,
-                after,
-                SimpleNamespace(get_next=lambda: next(feeds, None)),
-                quant_format=QuantFormat.QDQ,
-                op_types_to_quantize=SUPPORTED_OPS,
-                activation_type=QuantType.QUInt8,
-                weight_type=QuantType.QUInt8,
-                extra_options=options,
+    return inputs, {
+        y.name: y.dequantise(values[y.name]) if is_codes[y.name] else values[y.name]
+        for y in graph.select(graph.outputs)
+    }
+
+
+def measure(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array]) -> tuple[list[str], list[str]]:
+    """Returns a note on how near each output is to the original's, and a warning for whatever is lost."""
+    found, notes, warnings = Oracle(graph).batch(inputs), [], list(_drowned(graph))
+    for y in graph.select(graph.outputs):
+        wanted = expected[y.name].astype(np.float64)
+        noise = float(np.mean((y.dequantise(found[y.name]) - wanted) ** 2))
+        signal = float(np.var(wanted) or np.mean(wanted**2))
+        decibels = 10 * math.log10(max(signal, 1e-30) / noise) if noise else math.inf
+        notes.append(f"{y.name!r} has a signal-to-noise ratio of {decibels:.1f} dB against the original model")
+        if decibels < LOST_DECIBELS:
+            warnings.append(
+                f"the output {y.name!r} is lost: its signal is only {decibels:.1f} dB above its error. {ADVICE}"
             )
-        finally:
-            logging.disable(logging.NOTSET)
-        model = onnx.load(after)
-    del model.graph.output[len(source.outputs) :]
-    quantised = OnnxModel(model, source.name)
-    quantised.notes += [*source.notes, f"quantised to uint8, with the ranges that {len(samples)} samples reached"]
-    return quantised
+    return notes, warnings
 
 
-def _samples(source: OnnxModel, data: Arrays, data_name: str) -> list[dict[str, Array]]:
-    if set(data) != set(source.inputs):
-        hint = "Save one array for each input of the model, under its name: numpy.savez(FILE, **{NAME: samples})."
-        raise InputError(f"{data_name}: expected the arrays {source.inputs}, found {list(data)}", hint)
-    columns = []
-    for name, array in data.items():
-        if not (shape := source.shape(name)):
-            raise InputError(f"{source.name}: the shape of {name!r} is not fixed", "Fix the sizes of its inputs.")
-        sample = shape[1:] if shape[0] == 1 else shape
-        if array.dtype.name != source.dtype(name) or array.shape[1:] not in {shape, sample}:
-            expected = f"{source.dtype(name)}[{', '.join(map(str, ('samples', *sample)))}]"
-            raise InputError(f"{data_name}: {name!r}: expected {expected}, found {array.dtype}{list(array.shape)}")
-        if not np.isfinite(array).all():
-            raise InputError(f"{data_name}: {name!r}: expected finite numbers, found NaN or infinity")
-        columns.append(array.reshape(-1, *shape))
-    if len(counts := {len(column) for column in columns}) != 1:
-        raise InputError(f"{data_name}: expected equally many samples of each input, found {sorted(counts)}")
-    return [dict(zip(data, sample, strict=True)) for sample in zip(*columns, strict=True)]
-
-
-def _prepared(source: OnnxModel, kept: Sequence[str]) -> ModelProto:
-    model = ModelProto()
-    model.CopyFrom(source.model)
-    del model.graph.node[:]
-    model.graph.node.extend(
-        each for node in source.nodes for each in _quantisable(source, node, [*kept, *source.outputs])
-    )
-    # The quantiser never folds an output away.
-    model.graph.output.extend(each for each in source.model.graph.value_info if each.name in kept)
-    return model
-
-
-def _quantisable(source: OnnxModel, node: NodeProto, kept: Sequence[str]) -> Iterator[NodeProto]:
-    """The quantiser moves a Relu or Clip into the node before it. Where that cannot take it, add one that can."""
-    producer = source.producers.get(node.input[0]) if node.input else None
-    can_take_it = producer is not None and kind(producer) in SUPPORTED_OPS and node.input[0] not in kept
-    if kind(node) not in {"Relu", "Clip"} or can_take_it:
-        yield node
-        return
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    copy.input[0] = source.unused_name(f"{node.output[0]}/input")
-    yield onnx.helper.make_node("Identity", node.input[:1], copy.input[:1], copy.input[0])
-    yield copy
-
-
-def _may_exclude_zero(source: OnnxModel, node: NodeProto) -> bool:
-    if kind(node) != "Clip":
-        return False
-    given = {key: source.constants.get(name) for key, name in zip(("min", "max"), node.input[1:], strict=False) if name}
-    bounds = {"min": 0, "max": 0} | attributes_of(node) | given
-    return bounds["min"] is None or bounds["max"] is None or bool(np.any(bounds["min"] > 0) | np.any(bounds["max"] < 0))
+def _drowned(graph: Graph) -> Iterator[str]:
+    """A Concat gives all its parts one scale, and a large part's signal hides that a small one has none left."""
+    final = {name: name for name in graph.outputs}  # the tensors that are only moved on their way to an output
+    for node in reversed(graph.nodes):
+        output = next((final[name] for name in node.outputs if name in final), None)
+        if output is None or node.op not in {"Concat", "Reshape", "Transpose", "Slice", "Split"}:
+            continue
+        final |= dict.fromkeys(node.inputs, output)
+        y = graph.by_name[output]
+        for part in graph.select(node.inputs) if node.op == "Concat" and y.scales else ():
+            if not part.is_constant and np.ptp(part.span) < LOST_CODES * y.scales[0]:
+                yield (
+                    f"{part.name!r} is lost in the output {output!r}: it spans {np.ptp(part.span):.3g}, and one code "
+                    f"there is {y.scales[0]:.3g}. Make it an output of its own with --outputs, or use --method float16."
+                )

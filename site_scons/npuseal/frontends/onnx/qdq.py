@@ -9,8 +9,10 @@ import numpy as np
 from onnx import NodeProto
 from pydantic import ValidationError
 
+from npuseal.frontends.onnx import constants
 from npuseal.frontends.onnx.attributes import SUPPORTED_OPS, operands_of, translate
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, UNTRANSLATED, OnnxModel, attributes_of, kind, label
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, UNTRANSLATED, attributes_of, constant_reals, kind, label
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Node, Shape, Tensor
 from npuseal.graph.ops import OPERATIONS
@@ -18,9 +20,8 @@ from npuseal.graph.validate import check_node, check_tensor
 from npuseal.schema import explain, field_path
 
 ADVICE = {
-    "BatchNormalization": "fold it into the Conv before it, as onnxruntime.quantization.quant_pre_process does",
-    "GRU": "write one step of it as a GRUCell in a graph file",
-    DEQUANTISE: "its output is quantised again, with no operation between",
+    "GRU": "only its usual form is taken: constant weights, a fixed length, no clip and the default activations",
+    "LSTM": "only its usual form is taken: constant weights, a fixed length, no peepholes and the default activations",
 }
 
 
@@ -42,7 +43,7 @@ class Refusal:
 
 def classify(source: OnnxModel, node: NodeProto) -> Group | Refusal:
     """A Relu or Clip between a node and its Q gets a group of its own, in the quantisation of that Q."""
-    converter = QdqConverter(source, node)
+    converter = (Float16Converter if source.is_float16 else QdqConverter)(source, node)
     converter.run()
     op = node.op_type if node.domain == UNTRANSLATED else kind(node)
     return Refusal(op, converter.label, converter.reasons) if converter.reasons else converter.group
@@ -63,13 +64,22 @@ class QdqConverter:
             return
         results = node.output if kind(node) == "Split" else node.output[:1]
         self.reasons += [f"its output {name!r} is not supported" for name in node.output[len(results) :] if name]
-        inputs, outputs = [], []
-        for name in operands_of(node):
+        inputs: list[Tensor] = []
+        outputs = []
+        for place, name in enumerate(operands_of(node)):
             with self.noting(f"input {name!r}"):
-                inputs.append(self.operand(name))
+                if kind(node) == "LayerNormalization" and place:
+                    inputs.append(self.floats(name))
+                elif kind(node) not in constants.WEIGHTED or place != 2:
+                    inputs.append(self.operand(name))
+                elif len(inputs) == 2:
+                    inputs.append(self.bias(name, *inputs))
         for name in results:
             with self.noting(f"output {name!r}"):
-                outputs.append(self.result(name))
+                is_index = kind(node) == "ArgMax"
+                outputs.append(
+                    Tensor(name=name, shape=source.shape(name) or (), dtype="int32") if is_index else self.result(name)
+                )
         with self.noting():
             shapes = [source.shape(name) or () for name in operands_of(node)]
             op, attributes = translate(source, node, shapes)
@@ -102,7 +112,7 @@ class QdqConverter:
                 self.add(op, attributes, inputs, [reshaped])
                 inputs = [reshaped]
             op, attributes = "Clip" if reshaped.dtype == output.dtype else "Requantize", {}
-        inputs = [self.matching(each, output.dtype) for each in inputs]
+        inputs = [each if op == "Requantize" else self.matching(each, output) for each in inputs]
         reads, writes = (tuple(each.name for each in some) for some in (inputs, outputs))
         attributes = OPERATIONS[op].model_validate(attributes).attributes
         node = Node(name=self.label, op=op, inputs=reads, outputs=writes, attributes=attributes)
@@ -110,14 +120,36 @@ class QdqConverter:
         self.group.tensors |= {each.name: each for each in (*inputs, *outputs)}
         self.group.nodes.append(node)
 
-    def matching(self, tensor: Tensor, dtype: str) -> Tensor:
-        """A node has one type, and int8 weights on uint8 data are common. Moving every code by 128 loses nothing."""
-        if not (tensor.is_constant and tensor.axis is None and (tensor.dtype, dtype) == ("int8", "uint8")):
+    def matching(self, tensor: Tensor, output: Tensor) -> Tensor:
+        """A node has one type, and models mix int8 and uint8. Moving every code by 128 loses nothing."""
+        if tensor.axis is not None or {tensor.dtype, output.dtype} != {"int8", "uint8"}:
             return tensor
-        name = self.source.unused_name(f"{tensor.name}/uint8")
-        self.group.notes.append(f"{tensor.name!r} is stored as uint8, not int8, with the same real values")
-        codes = tensor.codes.view(np.uint8) ^ 0x80
-        return tensor.holding(codes, name=name, dtype=dtype, zero_point=tensor.zero_point + 128)
+        moved = {"dtype": output.dtype, "zero_point": tensor.zero_point + (128 if output.dtype == "uint8" else -128)}
+        if tensor.is_constant:
+            self.group.notes.append(f"{tensor.dtype} weights are stored as {output.dtype}, with the same real values")
+            name = self.source.unused_name(f"{tensor.name}/{output.dtype}")
+            return tensor.holding((tensor.codes.view(np.uint8) ^ 0x80).view(output.dtype), name=name, **moved)
+        name = self.source.unused_name(f"{output.name}/{output.dtype}/{tensor.name}")
+        if name not in self.group.tensors:
+            self.add("Requantize", {}, [tensor], [tensor.model_copy(update={"name": name, **moved})])
+        return self.group.tensors[name]
+
+    def floats(self, name: str) -> Tensor:
+        if (values := constant_reals(self.source.constants, self.source.producers, name)) is None:
+            raise FieldError("", "expected a constant")
+        return Tensor(name=self.source.unused_name(f"{name}/float32"), shape=(), dtype="float32").holding(
+            np.atleast_1d(values)
+        )
+
+    def bias(self, name: str, x: Tensor, weights: Tensor) -> Tensor:
+        """In the scale that the chip's sums have, however the model stores it."""
+        source, reals = self.source, self.floats(name).codes.ravel().astype(np.float64)
+        if (dequantise := source.producer(name, DEQUANTISE)) is not None:
+            codes, scales, *zero = (np.ravel(source.constants[each]) for each in filter(None, dequantise.input))
+            if constants.is_bias_of(stored := constants.stored_bias(name, codes, scales, zero), x, weights):
+                return stored
+        self.group.notes += ["biases are rounded to the scale of the sums that they are added to"] * bool(reals.any())
+        return constants.bias(source.unused_name(f"{name}/{self.node.output[0]}"), reals, x, weights)
 
     def operand(self, name: str) -> Tensor:
         source = self.source
@@ -147,18 +179,41 @@ class QdqConverter:
         """As the Q or DQ `node` describes it."""
         source, attributes = self.source, attributes_of(node)
         if shape is None:
-            raise FieldError("", "its shape is not fixed", "Fix the sizes of the model's inputs.")
+            raise FieldError("", "its shape is not fixed", "Fix the sizes of the model's inputs, with --shape.")
         if attributes.get("block_size") or not all(each in source.constants for each in filter(None, node.input[1:])):
             raise FieldError("", "expected a constant scale and zero point, for the tensor or for each channel")
-        scales, *zero_points = (source.constants[each].ravel().tolist() for each in filter(None, node.input[1:]))
-        zero_point, *others = {each for some in zero_points for each in some} or {0}
-        if others or (len(scales) > 1 and codes is None):
-            raise FieldError("", "only a constant can have a scale for each channel, and its zero points must be 0")
+        scales, *zero_points = (source.constants[each].ravel() for each in filter(None, node.input[1:]))
+        zeros = zero_points[0] if zero_points else np.zeros(1, int)
+        if codes is None and max(scales.size, zeros.size) > 1:
+            raise FieldError("", "only a constant can have a scale for each channel")
         dtype = source.dtype(node.output[0] if kind(node) == QUANTISE else node.input[0])
         if dtype not in {"uint8", "int8", "int32"}:
             raise FieldError("", f"expected uint8 or int8, or int32 for a bias, found {dtype}")
-        axis = attributes.get("axis", 1) if len(scales) > 1 else None
-        axis = axis + len(shape) if axis and axis < 0 else axis
-        tensor = Tensor(name=name, shape=shape, dtype=dtype, scales=scales, zero_point=zero_point, axis=axis)
-        check_tensor(tensor := tensor if codes is None else tensor.holding(codes))
+        if codes is None:
+            tensor = Tensor(name=name, shape=shape, dtype=dtype, scales=scales.tolist(), zero_point=int(zeros[0]))
+        else:
+            tensor, notes = constants.weights(name, codes, scales, zeros, attributes.get("axis", 1))
+            self.group.notes += notes
+        check_tensor(tensor)
         return tensor
+
+
+class Float16Converter(QdqConverter):
+    """For a float model, whose every tensor becomes float16 and every bias float32."""
+
+    def operand(self, name: str) -> Tensor:
+        source = self.source
+        if source.dtype(name) != "float32" or (shape := source.shape(name)) is None:
+            raise FieldError("", f"expected float32 of a fixed shape, found {source.dtype(name)}")
+        tensor = Tensor(name=name, shape=shape, dtype="float16")
+        return (
+            tensor.holding(tensor.quantise(source.constants[name].reshape(shape)))
+            if name in source.constants
+            else tensor
+        )
+
+    def result(self, name: str) -> Tensor:
+        return self.operand(name)
+
+    def bias(self, name: str, x: Tensor, weights: Tensor) -> Tensor:  # noqa: ARG002
+        return self.floats(name)

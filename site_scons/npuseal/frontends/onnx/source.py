@@ -1,96 +1,58 @@
-"""An ONNX model, checked, with its constants and shapes worked out and its nodes indexed."""
+"""An ONNX model, checked and simplified, with its constants and shapes worked out and its nodes indexed."""
 
 import contextlib
+import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import ModelProto, NodeProto, numpy_helper, version_converter
 
 from npuseal import files
-from npuseal.errors import InputError, NpusealError
-from npuseal.graph.model import Array, Graph, Shape
+from npuseal.errors import InputError, unknown
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, explaining, kind, reads_of
+from npuseal.frontends.onnx.rewrites import simplify
+from npuseal.graph.model import Graph, Shape
 
-QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
-UNTRANSLATED = "tflite"  # the domain of a TFLite operator that has no translation; its doc_string may say why
-# Exporters leave these between a constant and its use.
-FOLDED = {"Constant", "Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Transpose", QUANTISE}
-
-
-def kind(node: NodeProto) -> str:
-    return str(node.op_type if node.domain in {"", "ai.onnx"} else f"{node.domain}.{node.op_type}")
-
-
-def label(node: NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))
-
-
-def reads_of(node: NodeProto) -> list[str]:
-    """Its inputs, and what the bodies of an If, Loop or Scan take from around them."""
-    names = list(filter(None, node.input))
-    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {each.name for each in (*body.input, *body.initializer)} | {n for each in body.node for n in each.output}
-        used = [name for each in body.node for name in reads_of(each)] + [each.name for each in body.output]
-        names += [name for name in used if name not in own]
-    return names
-
-
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
-@contextlib.contextmanager
-def explaining(context: str) -> Iterator[None]:
-    """ONNX, protobuf and ONNX Runtime raise errors that share no base class."""
-    try:
-        yield
-    except NpusealError:
-        raise
-    except Exception as error:  # noqa: BLE001
-        raise InputError(f"{context}: {str(error).strip()[:500] or type(error).__name__}") from None
+OPSET = 20  # older models are converted to it, so that every operation has one spelling
+Shapes = Mapping[str, Shape]
 
 
 class OnnxModel:
-    def __init__(self, model: ModelProto, name: str) -> None:
-        """`name` is what messages call it. `notes` gets whatever had to be assumed."""
+    def __init__(self, model: ModelProto, name: str, shapes: Shapes | None = None, kept: Collection[str] = ()) -> None:
+        """`name` is what messages call it. `shapes` fixes its inputs' sizes. The tensors in `kept` are not merged away.
+
+        `notes` gets whatever had to be assumed.
+        """
         self.name = name
         self.notes: list[str] = []
-        self.folded: list[NodeProto] = []  # without their inputs and attributes
+        self.is_float16 = False  # whether a graph is to hold its floats as float16, in place of codes
         with explaining(f"{name}: not a valid ONNX model"):
-            onnx.checker.check_model(model)
-            _require_text(model)
-            self.opset = max((each.version for each in model.opset_import if each.domain in {"", "ai.onnx"}), default=0)
-            self.constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
-            self.inputs = [each.name for each in model.graph.input if each.name not in self.constants]
-            self.outputs = [each.name for each in model.graph.output]
-            self._fold_constants(model)
-            self._fix_batch(model)
-            self.model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-        graph = self.model.graph
-        self.nodes: list[NodeProto] = list(graph.node)
-        self.types = {each.name: each.type.tensor_type for each in (*graph.input, *graph.value_info, *graph.output)}
-        self.producers = {output: node for node in self.nodes for output in node.output if output}
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for each in reads_of(node):
-                self.readers[each].append(node)
-        self.names = {*self.inputs, *self.constants, *self.producers}
+            model = _modernised(model)
+            self._fix_sizes(model, shapes or {})
+            model, self.folded = simplify(model, kept)
+            self._index(model)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.parse(files.read(path), path)
+        return cls(cls.load(files.read(path), path), str(path))
 
-    @classmethod
-    def parse(cls, data: bytes, path: Path) -> Self:
+    @staticmethod
+    def load(data: bytes, path: Path) -> ModelProto:
         with explaining(f"{path}: expected a TFLite or ONNX model, found neither"):
             model = onnx.load_model_from_string(data)
         with explaining(f"{path}: its external data cannot be read"):
             onnx.load_external_data_for_model(model, str(path.parent))
-        return cls(model, str(path))
+        return model
+
+    def rewritten(self, model: ModelProto, notes: list[str], *, is_float16: bool = False) -> Self:
+        """The same source as `model`, which is already simple."""
+        other = copy.copy(self)
+        other.notes, other.is_float16 = [*self.notes, *notes], is_float16
+        other._index(model)  # noqa: SLF001
+        return other
 
     def with_own_names(self, graph: Graph) -> Graph:
         """A part of it, with each tensor named as the model's file names it."""
@@ -98,14 +60,18 @@ class OnnxModel:
 
     @property
     def is_quantised(self) -> bool:
-        return any(kind(node) in {QUANTISE, DEQUANTISE} for node in self.nodes)
+        """An image of bytes that is cast to floats has a DQ too, with a scale of 1. That does not count."""
+        scales = (self.constants.get(n.input[1]) for n in self.nodes if kind(n) in {QUANTISE, DEQUANTISE})
+        return any(each is None or (each != 1).any() for each in scales)
 
     def shape(self, name: str) -> Shape | None:
-        """None unless every size is fixed."""
+        """None unless every size is fixed. A graph has no scalars, so theirs is [1]."""
+        if name in self.constants:
+            return self.constants[name].shape or (1,)
         if name not in self.types or not self.types[name].HasField("shape"):
             return None
-        sizes = tuple(size.dim_value for size in self.types[name].shape.dim)
-        return sizes if min(sizes, default=1) > 0 else None
+        sizes = tuple(size.dim_value for size in self.types[name].shape.dim) or (1,)
+        return sizes if min(sizes) > 0 else None
 
     def dtype(self, name: str) -> str:
         if name in self.constants:
@@ -119,9 +85,10 @@ class OnnxModel:
         return node if node is not None and kind(node) == op else None
 
     def fused_activation(self, name: str) -> NodeProto | None:
-        """The Relu or Clip that alone reads this tensor."""
+        """The Relu or Clip that alone needs this tensor."""
         readers = self.readers[name]
-        return readers[0] if len(readers) == 1 and kind(readers[0]) in {"Relu", "Clip"} else None
+        is_alone = len(readers) == 1 and name not in self.outputs
+        return readers[0] if is_alone and kind(readers[0]) in {"Relu", "Clip"} else None
 
     def origin(self, name: str) -> str:
         """A value has up to three names: before its Q, as codes, and after its DQ. This is the first."""
@@ -135,28 +102,60 @@ class OnnxModel:
             name += "_"
         return name
 
-    def _fold_constants(self, model: ModelProto) -> None:
-        nodes = model.graph.node
-        folded = []
-        for index, node in enumerate(nodes):
-            if kind(node) in FOLDED and all(each in self.constants for each in node.input):
-                feeds = {each: self.constants[each] for each in node.input}
-                # The reference has no QuantizeLinear older than opset 19, which only added to it.
-                opset = max(self.opset, 19) if kind(node) == QUANTISE else self.opset
-                value: Array = np.asarray(ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)[0])  # type: ignore[index]
-                self.constants[node.output[0]] = value
-                model.graph.initializer.append(numpy_helper.from_array(value, node.output[0]))
-                self.folded.append(NodeProto(op_type=node.op_type, name=label(node)))
-                folded.append(index)
-        for index in reversed(folded):
-            del nodes[index]
+    def _index(self, model: ModelProto) -> None:
+        self.model, graph = model, model.graph
+        self.constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+        self.inputs, self.outputs = ([each.name for each in ends] for ends in (graph.input, graph.output))
+        self.nodes: list[NodeProto] = list(graph.node)
+        self.types = {each.name: each.type.tensor_type for each in (*graph.input, *graph.value_info, *graph.output)}
+        self.producers = {output: node for node in self.nodes for output in node.output if output}
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in self.nodes:
+            for each in reads_of(node):
+                self.readers[each].append(node)
+        self.names = {*self.inputs, *self.constants, *self.producers}
 
-    def _fix_batch(self, model: ModelProto) -> None:
-        for each in model.graph.input:
-            sizes = each.type.tensor_type.shape.dim
-            if len(sizes) > 1 and sizes[0].dim_value < 1:
-                self.notes.append(f"the first axis of {each.name!r} has no fixed size; it is taken as a batch of 1")
-                sizes[0].dim_value = 1
+    def _fix_sizes(self, model: ModelProto, shapes: Shapes) -> None:
+        inputs = {each.name: each.type.tensor_type for each in model.graph.input}
+        for name, shape in shapes.items():
+            if name not in inputs:
+                mistake = unknown("input", name, inputs)
+                raise InputError(f"{self.name}: {mistake.message}", mistake.hint)
+            sizes = [size.dim_value if size.dim_value > 0 else None for size in inputs[name].shape.dim]
+            fits = len(sizes) == len(shape) and all(old in {None, new} for old, new in zip(sizes, shape, strict=True))
+            if sizes and not fits:
+                expected = ", ".join(str(size or "any") for size in sizes)
+                raise InputError(f"{self.name}: {name!r}: expected a shape of [{expected}], found {list(shape)}")
+            inputs[name].CopyFrom(onnx.helper.make_tensor_type_proto(inputs[name].elem_type, shape).tensor_type)
+        for name, tensor in inputs.items():
+            if len(sizes_of := tensor.shape.dim) > 1 and sizes_of[0].dim_value < 1:
+                self.notes.append(f"the first axis of {name!r} has no fixed size; it is taken as a batch of 1")
+                sizes_of[0].dim_value = 1
+
+
+def _modernised(original: ModelProto) -> ModelProto:
+    """A checked copy, in which no constant is also an input, and Q and DQ are ONNX's own."""
+    model = copy.deepcopy(original)
+    graph, stored = model.graph, {each.name for each in original.graph.initializer}
+    _require_text(model)
+    model.ir_version = max(model.ir_version, 7) if model.ir_version else 0
+    del graph.input[:]
+    graph.input.extend(each for each in original.graph.input if each.name not in stored)
+    for node in graph.node:
+        if node.op_type in {QUANTISE, DEQUANTISE} or node.domain == "ai.onnx":
+            node.domain = "" if node.domain in {"com.microsoft", "ai.onnx"} else node.domain
+    for each in model.opset_import:
+        each.domain = "" if each.domain == "ai.onnx" else each.domain
+    # ONNX Runtime takes an output with no shape, and the checker does not.
+    shapeless = [each.type.tensor_type for each in graph.output if not each.type.tensor_type.HasField("shape")]
+    for tensor in shapeless:
+        tensor.shape.SetInParent()
+    onnx.checker.check_model(model)
+    for tensor in shapeless:
+        tensor.ClearField("shape")
+    if not (opsets := [each.version for each in model.opset_import if not each.domain]):
+        model.opset_import.add(version=OPSET)
+    return version_converter.convert_version(model, OPSET) if max(opsets, default=OPSET) < OPSET else model
 
 
 def _require_text(model: ModelProto) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from npuseal.frontends.onnx.source import OPSET
 from npuseal.frontends.tflite.model import Tensor
 from npuseal.graph.model import Array, Shape, UniqueNames
 
-OPSET = 19
 LINEAR = "/linear"  # follows the name of a result, before its fused activation
 # The least and greatest result of each activation that is a Clip.
 BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -81,7 +81,7 @@ class Builder:
     def apply(
         self,
         op: str,
-        inputs: Sequence[Tensor | Array],
+        inputs: Sequence[Tensor | Array | None],
         outputs: Sequence[Tensor],
         *,
         activation: str = "NONE",
@@ -135,18 +135,20 @@ class Builder:
         self.convert("DequantizeLinear", tensor, tensor.name, real)
         return real
 
-    def _setting(self, array: Array) -> str:
-        return self.constant(f"{self.label}/setting", array)
+    def _setting(self, array: Array | None) -> str:
+        return "" if array is None else self.constant(f"{self.label}/setting", array)
 
 
 def bounds_of(activation: str) -> list[Array]:
     return [np.array(bound, np.float32) for bound in BOUNDS[activation]]
 
 
-def _check_shapes(node: NodeProto, inputs: Sequence[Tensor | Array], outputs: Sequence[Tensor]) -> None:
+def _check_shapes(node: NodeProto, inputs: Sequence[Tensor | Array | None], outputs: Sequence[Tensor]) -> None:
     """LiteRT works out shapes again as it loads a model, so those in a file can be stale."""
     types, settings = {}, {}
     for name, each in zip(node.input, inputs, strict=True):
+        if each is None:
+            continue
         if not isinstance(each, Tensor):
             settings[name] = numpy_helper.from_array(each)
         dtype = settings[name].data_type if name in settings else TensorProto.FLOAT

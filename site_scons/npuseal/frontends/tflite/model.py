@@ -41,6 +41,13 @@ class Options:
     new_axis_mask: int = 0
     shrink_axis_mask: int = 0
     offset: bool = False
+    keep_dims: bool = False
+    align_corners: bool = False
+    half_pixel_centers: bool = False
+    approximate: bool = False
+    block_size: int = 0
+    mode: int = 0
+    batch_dims: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Operator:
     inputs: tuple[Tensor | None, ...]  # None where one is omitted
     outputs: tuple[Tensor, ...]
     options: Options
+    custom_options: bytes = b""
 
 
 @dataclass(frozen=True)

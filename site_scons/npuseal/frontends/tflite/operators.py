@@ -1,7 +1,9 @@
 """Each TFLite operator as ONNX nodes. A function adds them to the Builder, or raises UnsupportedError."""
 
 import math
+import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,67 +12,19 @@ import tflite
 
 from npuseal.frontends.tflite.builder import BOUNDS, Builder, UnsupportedError, bounds_of, is_quantised
 from npuseal.frontends.tflite.model import Operator, Tensor
-from npuseal.frontends.tflite.reader import enum_name
+from npuseal.frontends.tflite.operands import (
+    activation_of,
+    axis_of,
+    input_of,
+    integers_of,
+    operands_of,
+    require_rank,
+    unscaled,
+)
 from npuseal.graph.model import Shape
 
 NCHW = "/nchw"  # follows the name of a convolution's or pool's result, before it is transposed back to NHWC
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
-WEIGHTED = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"}
-
-
-def _input(op: Operator, index: int) -> Tensor:
-    if index >= len(op.inputs) or (tensor := op.inputs[index]) is None:
-        raise UnsupportedError(f"its input {index} is missing")
-    return tensor
-
-
-def _operands(op: Operator, *indices: int, outputs: int = 1) -> list[Tensor]:
-    """These inputs and then the outputs, which are all float32 or all codes of one type."""
-    if len(op.outputs) != outputs:
-        raise UnsupportedError(f"expected {outputs} output, found {len(op.outputs)}")
-    tensors = [*(_input(op, index) for index in indices), *op.outputs]
-    if len({is_quantised(tensor) for tensor in tensors}) > 1:
-        raise UnsupportedError("hybrid operators, which mix float32 and quantised tensors, are not supported")
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        raise UnsupportedError("expected uint8 or int8, found both")
-    weights = op.inputs[1] if op.kind in WEIGHTED else None
-    if any(len(each.scales) > 1 and is_quantised(each) for each in tensors if each is not weights):
-        raise UnsupportedError("only weights can have a scale for each channel")
-    return tensors
-
-
-def _unscaled(op: Operator, index: int = 0, outputs: int = 1) -> list[Tensor]:
-    """The operands of an operator that LiteRT runs on the codes, whatever their scales say."""
-    x, *results = _operands(op, index, outputs=outputs)
-    for y in results if is_quantised(x) else ():
-        if x.zero_points != y.zero_points or not math.isclose(x.scales[0], y.scales[0], rel_tol=1e-5):
-            raise UnsupportedError("its input and output must have the same scale and zero point")
-    return [x, *results]
-
-
-def _integers(op: Operator, index: int, what: str, count: int | None = None) -> list[int]:
-    data = _input(op, index).data
-    if data is None or data.dtype.kind != "i":
-        raise UnsupportedError(f"its {what} must be constant integers")
-    if count is not None and data.size != count:
-        raise UnsupportedError(f"expected {count} numbers for its {what}, found {data.size}")
-    return list(data.ravel().tolist())
-
-
-def _activation(op: Operator) -> str:
-    return enum_name(tflite.ActivationFunctionType, op.options.fused_activation_function)
-
-
-def _require_rank(rank: int, *tensors: Tensor) -> None:
-    for tensor in tensors:
-        if len(tensor.shape) != rank:
-            raise UnsupportedError(f"expected a tensor with {rank} axes, found {len(tensor.shape)}")
-
-
-def _axis(axis: int, tensor: Tensor) -> int:
-    if not -len(tensor.shape) <= axis < len(tensor.shape):
-        raise UnsupportedError(f"a tensor with {len(tensor.shape)} axes has no axis {axis}")
-    return axis % len(tensor.shape)
 
 
 def _bias(builder: Builder, op: Operator, x: Tensor, weights: Tensor) -> list[Tensor]:
@@ -104,15 +58,15 @@ def _window(op: Operator, x: Tensor, kernel: Shape, dilations: Shape = (1, 1)) -
     return {"kernel_shape": kernel, "strides": strides, "pads": pads}
 
 
-def _in_nchw(builder: Builder, op_type: str, inputs: Sequence[Tensor], y: Tensor, **attributes: Any) -> None:  # noqa: ANN401
+def _in_nchw(builder: Builder, op_type: str, inputs: Sequence[Any], y: Tensor, **attributes: Any) -> None:  # noqa: ANN401
     result = builder.like(y, NCHW, tuple(y.shape[axis] for axis in TO_NCHW))
     builder.apply(op_type, [builder.transposed(inputs[0], TO_NCHW), *inputs[1:]], [result], **attributes)
     builder.apply("Transpose", [result], [y], is_main=False, perm=TO_NHWC)
 
 
 def convolution(to_oihw: Shape, builder: Builder, op: Operator) -> None:
-    x, weights, y = _operands(op, 0, 1)
-    _require_rank(4, x, weights, y)
+    x, weights, y = operands_of(op, 0, 1)
+    require_rank(4, x, weights, y)
     if weights.data is None:
         raise UnsupportedError("its weights must be constant")
     if weights.dtype == "int8" and any(weights.zero_points):  # LiteRT's kernels take them to be 0
@@ -124,21 +78,22 @@ def convolution(to_oihw: Shape, builder: Builder, op: Operator) -> None:
     dilations = op.options.dilation_h_factor, op.options.dilation_w_factor
     window = _window(op, x, weights.shape[2:], dilations)
     inputs = [x, weights, *_bias(builder, op, x, weights)]
-    _in_nchw(builder, "Conv", inputs, y, activation=_activation(op), group=group, dilations=dilations, **window)
+    _in_nchw(builder, "Conv", inputs, y, activation=activation_of(op), group=group, dilations=dilations, **window)
 
 
 def pool(op_type: str, builder: Builder, op: Operator) -> None:
     """ONNX's default is LiteRT's: an average does not count the padding."""
-    x, y = _unscaled(op)
-    _require_rank(4, x, y)
+    x, y = unscaled(op)
+    require_rank(4, x, y)
     window = _window(op, x, (op.options.filter_height, op.options.filter_width))
-    _in_nchw(builder, op_type, [x], y, activation=_activation(op), **window)
+    _in_nchw(builder, op_type, [x], y, activation=activation_of(op), **window)
 
 
 def mean(builder: Builder, op: Operator) -> None:
-    x, y = _operands(op, 0)
-    if len(x.shape) != 4 or {_axis(axis, x) for axis in _integers(op, 1, "axes")} != {1, 2}:
-        raise UnsupportedError("only a mean over the height and width of an NHWC tensor is supported")
+    x, y = operands_of(op, 0)
+    if len(x.shape) != 4 or {axis_of(axis, x) for axis in integers_of(op, 1, "axes")} != {1, 2}:
+        reduction("ReduceMean", builder, op)
+        return
     if len(y.shape) == 4:
         _in_nchw(builder, "GlobalAveragePool", [x], y)
         return
@@ -147,9 +102,103 @@ def mean(builder: Builder, op: Operator) -> None:
     builder.reshape(pooled, y)
 
 
+def reduction(op_type: str, builder: Builder, op: Operator) -> None:
+    x, y = operands_of(op, 0)
+    axes = sorted({axis_of(axis, x) for axis in integers_of(op, 1, "axes")})
+    keeps = int(op.options.keep_dims)
+    builder.apply(op_type, [x, np.array(axes, np.int64)], [y], keepdims=keeps, noop_with_empty_axes=int(not axes))
+
+
+def transposed_convolution(builder: Builder, op: Operator) -> None:
+    """Its inputs are the output's shape, the weights, the data and the bias."""
+    x, weights, y = operands_of(op, 2, 1)
+    require_rank(4, x, weights, y)
+    if weights.data is None or (weights.dtype == "int8" and any(weights.zero_points)):
+        raise UnsupportedError("its weights must be constant, and int8 ones must have the zero point 0")
+    bias = _bias(builder, replace(op, inputs=op.inputs[1:]), x, weights)
+    window = _window(op, y, weights.shape[1:3])  # that of the convolution which it undoes
+    axes = zip(x.shape[1:3], y.shape[1:3], weights.shape[1:3], window["strides"], strict=True)
+    more = [new - (old - 1) * stride - size for old, new, size, stride in axes]
+    window["output_padding"] = np.add(more, np.reshape(window["pads"], (2, 2)).sum(0)).tolist()
+    inputs = [x, builder.transposed(weights, (3, 0, 1, 2)), *bias]
+    _in_nchw(builder, "ConvTranspose", inputs, y, activation=activation_of(op), **window)
+
+
+def mediapipe_transposed_convolution(builder: Builder, op: Operator) -> None:
+    """MediaPipe's own operator. Its options are three integers: the padding, where 1 is SAME, and two strides."""
+    if len(op.custom_options) < 12:
+        raise UnsupportedError("its options are missing")
+    padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options)
+    options = replace(op.options, padding=padding - 1, stride_h=stride_h, stride_w=stride_w)
+    x, weights, bias = (input_of(op, index) for index in range(3))
+    transposed_convolution(builder, replace(op, inputs=(None, weights, x, bias), options=options))
+
+
+def resize(mode: str, builder: Builder, op: Operator) -> None:
+    x, y = unscaled(op)
+    require_rank(4, x, y)
+    corners, centres = op.options.align_corners, op.options.half_pixel_centers
+    places = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
+    rounding = {"nearest_mode": "round_prefer_ceil" if corners or centres else "floor"} if mode == "nearest" else {}
+    sizes = np.array([y.shape[axis] for axis in TO_NCHW], np.int64)
+    _in_nchw(builder, "Resize", [x, None, None, sizes], y, mode=mode, coordinate_transformation_mode=places, **rounding)
+
+
+def blocks(op_type: str, builder: Builder, op: Operator) -> None:
+    x, y = unscaled(op)
+    require_rank(4, x, y)
+    if op.options.block_size < 1:
+        raise UnsupportedError("its block size must be positive")
+    _in_nchw(builder, op_type, [x], y, blocksize=op.options.block_size)
+
+
+def pad(builder: Builder, op: Operator) -> None:
+    x, y = unscaled(op)
+    pads = np.array(integers_of(op, 1, "paddings", 2 * len(x.shape)), np.int64).reshape(-1, 2).T.ravel()
+    if op.options.mode:
+        raise UnsupportedError("only the mode REFLECT is supported")
+    builder.apply("Pad", [x, pads], [y], mode="reflect" if op.kind == "MIRROR_PAD" else "constant")
+
+
+def tile(builder: Builder, op: Operator) -> None:
+    x, y = unscaled(op)
+    builder.apply("Tile", [x, np.array(integers_of(op, 1, "multiples", len(x.shape)), np.int64)], [y])
+
+
+def gather(builder: Builder, op: Operator) -> None:
+    (x, y), indices = unscaled(op), integers_of(op, 1, "indices")
+    axis = axis_of(op.options.axis, x)
+    if op.options.batch_dims or not all(0 <= index < x.shape[axis] for index in indices):
+        raise UnsupportedError("its indices must lie within one axis, and have no batch")
+    builder.apply("Gather", [x, np.array(indices, np.int64).reshape(input_of(op, 1).shape)], [y], axis=axis)
+
+
+def pack(builder: Builder, op: Operator) -> None:
+    *parts, y = operands_of(op, *range(len(op.inputs)))
+    axis = axis_of(op.options.axis, y)
+    rows = [builder.like(part, "/row", (*y.shape[:axis], 1, *y.shape[axis + 1 :])) for part in parts]
+    for part, row in zip(parts, rows, strict=True):
+        builder.reshape(part, row)
+    builder.apply("Concat", rows, [y], axis=axis)
+
+
+def unpack(builder: Builder, op: Operator) -> None:
+    x, *parts = unscaled(op, outputs=len(op.outputs))
+    axis = axis_of(op.options.axis, x)
+    if len(parts) != x.shape[axis]:
+        raise UnsupportedError(f"expected {x.shape[axis]} outputs, found {len(parts)}")
+    for index, part in enumerate(parts):
+        builder.apply("Gather", [x, np.array(index, np.int64)], [part], is_main=not index, axis=axis)
+
+
+def gelu(builder: Builder, op: Operator) -> None:
+    x, y = operands_of(op, 0)
+    builder.apply("Gelu", [x], [y], approximate="tanh" if op.options.approximate else "none")
+
+
 def fully_connected(builder: Builder, op: Operator) -> None:
-    x, weights, y = _operands(op, 0, 1)
-    _require_rank(2, weights)
+    x, weights, y = operands_of(op, 0, 1)
+    require_rank(2, weights)
     if op.options.weights_format:
         raise UnsupportedError("shuffled weights are not supported")
     units, depth = weights.shape
@@ -162,13 +211,13 @@ def fully_connected(builder: Builder, op: Operator) -> None:
         builder.reshape(x, rows)
     result = y if y.shape == (batch, units) else builder.like(y, "/rows", (batch, units))
     inputs = [rows, weights, *_bias(builder, op, x, weights)]
-    builder.apply("Gemm", inputs, [result], activation=_activation(op), transB=1)
+    builder.apply("Gemm", inputs, [result], activation=activation_of(op), transB=1)
     if result is not y:  # keep_num_dims
         builder.reshape(result, y)
 
 
 def batch_matmul(builder: Builder, op: Operator) -> None:
-    *factors, y = _operands(op, 0, 1)
+    *factors, y = operands_of(op, 0, 1)
     for index, is_transposed in enumerate((op.options.adj_x, op.options.adj_y)):
         if (rank := len(factors[index].shape)) < 2:
             raise UnsupportedError(f"expected a tensor with 2 axes or more, found {rank}")
@@ -178,54 +227,54 @@ def batch_matmul(builder: Builder, op: Operator) -> None:
 
 
 def binary(op_type: str, builder: Builder, op: Operator) -> None:
-    a, b, y = _operands(op, 0, 1)
-    builder.apply(op_type, [a, b], [y], activation=_activation(op))
+    a, b, y = operands_of(op, 0, 1)
+    builder.apply(op_type, [a, b], [y], activation=activation_of(op))
 
 
 def unary(op_type: str, builder: Builder, op: Operator) -> None:
-    x, y = _operands(op, 0)
+    x, y = operands_of(op, 0)
     builder.apply(op_type, [x], [y])
 
 
 def clip(builder: Builder, op: Operator) -> None:
-    x, y = _operands(op, 0)
+    x, y = operands_of(op, 0)
     builder.apply("Clip", [x, *bounds_of(op.kind)], [y])
 
 
 def leaky_relu(builder: Builder, op: Operator) -> None:
-    x, y = _operands(op, 0)
+    x, y = operands_of(op, 0)
     builder.apply("LeakyRelu", [x], [y], alpha=float(op.options.alpha))
 
 
 def softmax(builder: Builder, op: Operator) -> None:
-    x, y = _operands(op, 0)
+    x, y = operands_of(op, 0)
     if op.options.beta != 1:
         raise UnsupportedError(f"expected beta 1, found {op.options.beta:g}")
-    builder.apply("Softmax", [x], [y], axis=_axis(-1, x))
+    builder.apply("Softmax", [x], [y], axis=axis_of(-1, x))
 
 
 def concatenation(builder: Builder, op: Operator) -> None:
-    *parts, y = _operands(op, *range(len(op.inputs)))
-    _require_rank(len(y.shape), *parts)
-    builder.apply("Concat", parts, [y], activation=_activation(op), axis=_axis(op.options.axis, y))
+    *parts, y = operands_of(op, *range(len(op.inputs)))
+    require_rank(len(y.shape), *parts)
+    builder.apply("Concat", parts, [y], activation=activation_of(op), axis=axis_of(op.options.axis, y))
 
 
 def split(x_index: int, axis_index: int, builder: Builder, op: Operator) -> None:
-    x, *parts = _unscaled(op, x_index, outputs=len(op.outputs))
-    _require_rank(len(x.shape), *parts)
-    axis = _axis(_integers(op, axis_index, "axis", 1)[0], x)
+    x, *parts = unscaled(op, x_index, outputs=len(op.outputs))
+    require_rank(len(x.shape), *parts)
+    axis = axis_of(integers_of(op, axis_index, "axis", 1)[0], x)
     builder.apply("Split", [x, np.array([part.shape[axis] for part in parts], np.int64)], parts, axis=axis)
 
 
 def reshape(builder: Builder, op: Operator) -> None:
     """The output has its shape in the file, so the operators that compute that shape are not needed."""
-    x, y = _unscaled(op)
+    x, y = unscaled(op)
     builder.reshape(x, y, is_main=True)
 
 
 def transpose(builder: Builder, op: Operator) -> None:
-    x, y = _unscaled(op)
-    perm = [_axis(axis, x) for axis in _integers(op, 1, "permutation", len(x.shape))]
+    x, y = unscaled(op)
+    perm = [axis_of(axis, x) for axis in integers_of(op, 1, "permutation", len(x.shape))]
     if len(set(perm)) != len(perm):
         raise UnsupportedError("its permutation repeats an axis")
     builder.apply("Transpose", [x], [y], perm=perm)
@@ -246,18 +295,18 @@ def _slice(builder: Builder, x: Tensor, y: Tensor, slices: list[slice]) -> None:
 
 
 def plain_slice(builder: Builder, op: Operator) -> None:
-    x, y = _unscaled(op)
-    bounds = zip(_integers(op, 1, "begin", len(x.shape)), _integers(op, 2, "size", len(x.shape)), strict=True)
+    x, y = unscaled(op)
+    bounds = zip(integers_of(op, 1, "begin", len(x.shape)), integers_of(op, 2, "size", len(x.shape)), strict=True)
     _slice(builder, x, y, [slice(begin, None if size == -1 else begin + size) for begin, size in bounds])
 
 
 def strided_slice(builder: Builder, op: Operator) -> None:
-    x, y = _unscaled(op)
+    x, y = unscaled(op)
     options = op.options
     if options.ellipsis_mask or options.new_axis_mask or options.offset:
         raise UnsupportedError("ellipsis_mask, new_axis_mask and offset are not supported")
-    begins = _integers(op, 1, "begin")
-    ends, strides = _integers(op, 2, "end", len(begins)), _integers(op, 3, "strides", len(begins))
+    begins = integers_of(op, 1, "begin")
+    ends, strides = integers_of(op, 2, "end", len(begins)), integers_of(op, 3, "strides", len(begins))
     if len(begins) > len(x.shape) or 0 in strides:
         raise UnsupportedError("expected at most one stride for each axis, and none that is 0")
     slices = [slice(None)] * len(x.shape)
@@ -272,7 +321,7 @@ def strided_slice(builder: Builder, op: Operator) -> None:
 
 
 def _converted(op: Operator) -> tuple[Tensor, Tensor]:
-    x, y = _input(op, 0), op.outputs[0]
+    x, y = input_of(op, 0), op.outputs[0]
     if len(op.outputs) != 1 or x.shape != y.shape:
         raise UnsupportedError("expected one output, with the shape of its input")
     return x, y
@@ -333,4 +382,24 @@ OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     "TANH": partial(unary, "Tanh"),
     "TRANSPOSE": transpose,
     **dict.fromkeys(BOUNDS, clip),
+    **{op.upper(): partial(unary, op) for op in ("Abs", "Elu", "Exp", "Log", "Neg", "Sqrt")},
+    **{op.upper(): partial(binary, op) for op in ("Div", "Pow", "PRelu")},
+    "MAXIMUM": partial(binary, "Max"),
+    "MINIMUM": partial(binary, "Min"),
+    "HARD_SWISH": partial(unary, "HardSwish"),
+    "GELU": gelu,
+    **{f"REDUCE_{op.upper()}": partial(reduction, f"Reduce{op}") for op in ("Max", "Min")},
+    "SUM": partial(reduction, "ReduceSum"),
+    "PAD": pad,
+    "MIRROR_PAD": pad,
+    "TILE": tile,
+    "GATHER": gather,
+    "PACK": pack,
+    "UNPACK": unpack,
+    "DEPTH_TO_SPACE": partial(blocks, "DepthToSpace"),
+    "SPACE_TO_DEPTH": partial(blocks, "SpaceToDepth"),
+    "RESIZE_BILINEAR": partial(resize, "linear"),
+    "RESIZE_NEAREST_NEIGHBOR": partial(resize, "nearest"),
+    "TRANSPOSE_CONV": transposed_convolution,
 }
+CUSTOM_OPERATORS = {"Convolution2DTransposeBias": mediapipe_transposed_convolution}

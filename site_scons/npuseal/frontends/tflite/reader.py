@@ -36,6 +36,14 @@ OPTION_TABLES = {
     "SOFTMAX": "SoftmaxOptions",
     "STRIDED_SLICE": "StridedSliceOptions",
     "SUB": "SubOptions",
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "ReducerOptions"),
+    **{
+        kind: kind.title().replace("_", "") + "Options"
+        for kind in (
+            *("DIV", "GELU", "GATHER", "PACK", "UNPACK", "MIRROR_PAD", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
+            *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV"),
+        )
+    },
 }
 DAMAGED = "The file is damaged or cut short. Copy, download or convert it again."
 
@@ -196,7 +204,9 @@ class _Reader:
         self.charge(len(kind))
         for tensor in filter(None, (*inputs, *outputs)):
             self.charge(len(tensor.name) + 12 * len(tensor.scales) + (0 if tensor.data is None else tensor.data.nbytes))
-        return Operator(kind, is_custom, tuple(inputs), tuple(outputs), _options(table, kind))
+        self.charge(table.CustomOptionsLength())
+        custom = table.CustomOptionsAsNumpy().tobytes() if table.CustomOptionsLength() else b""
+        return Operator(kind, is_custom, tuple(inputs), tuple(outputs), _options(table, kind), custom)
 
     def check_order(self, model: Model) -> None:
         if not model.outputs:

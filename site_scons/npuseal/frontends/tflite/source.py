@@ -1,20 +1,13 @@
 """A TFLite model, as the ONNX front end reads it."""
 
-from pathlib import Path
-from typing import Self
-
-from npuseal.frontends.onnx.source import DEQUANTISE, QUANTISE, OnnxModel, kind
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.tflite.builder import LINEAR
 from npuseal.frontends.tflite.operators import NCHW
-from npuseal.frontends.tflite.translate import translate
 from npuseal.graph.model import Graph
 
 
 class TfliteModel(OnnxModel):
-    @classmethod
-    def parse(cls, data: bytes, path: Path) -> Self:
-        return cls(translate(data, str(path)), str(path))
-
     def with_own_names(self, graph: Graph) -> Graph:
         """The file's names are on the codes, or on a Transpose or activation that the passes have removed."""
         codes = {node.input[0]: node.output[0] for node in self.nodes if kind(node) == QUANTISE}

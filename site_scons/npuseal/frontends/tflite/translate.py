@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from npuseal.frontends.onnx.source import UNTRANSLATED
-from npuseal.frontends.tflite.builder import OPSET, Builder, UnsupportedError
+from npuseal.frontends.onnx.nodes import UNTRANSLATED
+from npuseal.frontends.onnx.source import OPSET
+from npuseal.frontends.tflite.builder import Builder, UnsupportedError
 from npuseal.frontends.tflite.model import Operator, Tensor
-from npuseal.frontends.tflite.operators import OPERATORS
+from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
 from npuseal.frontends.tflite.reader import NUMPY_TYPES, read
 
 OTHER_TYPES = {"string": TensorProto.STRING, "bfloat16": TensorProto.BFLOAT16}
@@ -51,12 +52,13 @@ def translate(data: bytes, source: str) -> ModelProto:
 
 
 def _nodes_of(builder: Builder, operator: Operator) -> list[NodeProto]:
-    if operator.is_custom or operator.kind not in OPERATORS:
+    known = CUSTOM_OPERATORS if operator.is_custom else OPERATORS
+    if operator.kind not in known:
         return [_untranslated(operator, "it is a custom operator" if operator.is_custom else "")]
     builder.start(operator.outputs[0].name)
     inputs = tuple(tensor and builder.folded.get(tensor, tensor) for tensor in operator.inputs)
     try:
-        OPERATORS[operator.kind](builder, replace(operator, inputs=inputs))
+        known[operator.kind](builder, replace(operator, inputs=inputs))
     except UnsupportedError as error:
         return [_untranslated(operator, str(error))]
     return builder.nodes

@@ -66,6 +66,7 @@ class NodeDefinition(Model):
 class Definition(Model):
     format: Annotated[StrictInt, Field(ge=1, le=1)] = 1
     tolerance: Annotated[StrictInt, Field(ge=0, le=MAX_TOLERANCE)] = 0
+    state: dict[TensorName, TensorName] = Field(default={})
     pins: dict[Name, Annotated[Sha256, lower_case]] = Field(default={})
 
 
@@ -80,3 +81,4 @@ class GraphDefinition(Definition):
     nodes: Annotated[tuple[NodeDefinition, ...], Field(max_length=MAX_NODES)]
     outputs: Annotated[tuple[TensorName, ...], as_list, Field(min_length=1)]
     per_channel: Annotated[PerChannel, lower_case] = "shader"
+    warnings: Annotated[tuple[str, ...], as_list] = ()

@@ -47,6 +47,7 @@ def _contract(graph_name: str, definition: ContractDefinition) -> Graph:
         "nodes": (),
         "inputs": tuple(definition.inputs),
         "outputs": tuple(definition.outputs),
+        "state": tuple(definition.state.items()),
         "tolerance": definition.tolerance,
         "pins": definition.pins,
     }
@@ -69,8 +70,10 @@ def _graph(graph_name: str, definition: GraphDefinition, order: list[int], read:
         for result in builder.node(node.op, node.inputs, encodings, node.attributes, node.name):
             with within("nodes", place, "outputs", result.name, subject=f"{node.op} {node.name or result.name!r}: "):
                 _require_shape(node.outputs[result.name].shape, result.shape)
-    graph = builder.build(definition.outputs, tolerance=definition.tolerance, pins=definition.pins)
-    return graph.replace(per_channel=definition.per_channel)
+    graph = builder.build(
+        definition.outputs, state=definition.state, tolerance=definition.tolerance, pins=definition.pins
+    )
+    return graph.replace(per_channel=definition.per_channel, warnings=definition.warnings)
 
 
 def _require_shape(written: Shape | None, actual: Shape) -> None:

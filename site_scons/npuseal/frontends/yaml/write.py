@@ -57,8 +57,10 @@ def graph_folder_files(graph: Graph) -> dict[str, bytes]:
         **({"constants": constants} if constants else {}),
         "nodes": [_node(graph, node) for node in graph.nodes],
         "outputs": list(map(_quoted, graph.outputs)),
+        **({"state": {_quoted(x): _quoted(y) for x, y in graph.state}} if graph.state else {}),
         "tolerance": graph.tolerance,
         **({"per_channel": graph.per_channel} if graph.per_channel != "shader" else {}),
+        **({"warnings": list(map(_quoted, graph.warnings))} if graph.warnings else {}),
         **({"pins": {name: _quoted(digest) for name, digest in graph.pins.items()}} if graph.pins else {}),
     }
     yaml = YAML()

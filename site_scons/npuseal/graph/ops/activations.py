@@ -1,12 +1,22 @@
 """Functions of one tensor that keep its shape."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import FLOAT32_MAX, AlongAxis, Integer, Operation, Real, checked_axis, require_one_type
+from npuseal.graph.ops.base import (
+    FLOAT32_MAX,
+    AlongAxis,
+    Integer,
+    Operation,
+    Real,
+    checked_axis,
+    finite,
+    require_one_type,
+)
 
 
 class Activation(Operation):
@@ -68,6 +78,84 @@ class Clip(Activation):
 
     def evaluate(self, x: Array) -> Array:
         return np.clip(x, self.min, self.max)
+
+
+class Abs(Activation):
+    """|x|."""
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.abs(x))
+
+
+class Neg(Activation):
+    """-x."""
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(-x)
+
+
+class Exp(Activation):
+    """e to the power x."""
+
+    def evaluate(self, x: Array) -> Array:
+        return finite(np.exp(x))
+
+
+class Log(Activation):
+    """The natural logarithm. It is defined where x is positive."""
+
+    def is_defined(self, x: Array) -> Array:
+        return x > 0
+
+    def evaluate(self, x: Array) -> Array:
+        return finite(np.log(np.maximum(x, 0)))
+
+
+class Sqrt(Activation):
+    """The square root. It is not defined where x is negative."""
+
+    def is_defined(self, x: Array) -> Array:
+        return x >= 0
+
+    def evaluate(self, x: Array) -> Array:
+        return finite(np.sqrt(x))
+
+
+class Elu(Activation):
+    """x, or alpha times (exp(x) - 1) where x is negative."""
+
+    alpha: Real = 1.0
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(np.minimum(x, 0)), x)
+
+
+class HardSigmoid(Activation):
+    """alpha times x, plus beta, held between 0 and 1."""
+
+    alpha: Real = float(np.float32(0.2))
+    beta: Real = 0.5
+
+    def evaluate(self, x: Array) -> Array:
+        return np.clip(self.alpha * x + self.beta, 0, 1)
+
+
+class HardSwish(Activation):
+    """x times (x / 6 + 0.5, held between 0 and 1)."""
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x * np.clip(x / 6 + 0.5, 0, 1))
+
+
+class Gelu(Activation):
+    """x times the normal distribution's share below x. `approximate` is `none` or `tanh`."""
+
+    approximate: Literal["none", "tanh"] = "none"
+
+    def evaluate(self, x: Array) -> Array:
+        if self.approximate == "tanh":
+            return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+        return np.asarray(x / 2 * (1 + Erf().evaluate(x / math.sqrt(2))))
 
 
 class Requantize(Activation):

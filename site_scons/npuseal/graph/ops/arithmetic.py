@@ -4,7 +4,7 @@ import numpy as np
 
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import Operation
+from npuseal.graph.ops.base import Operation, finite
 
 
 class Broadcasting(Operation):
@@ -39,3 +39,52 @@ class Mul(Broadcasting):
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return np.asarray(a * b)
+
+
+class Div(Broadcasting):
+    """A / B, with NumPy's broadcasting. Where B is 0 the result is not defined, and no check compares it."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return finite(a / b)
+
+    def is_defined(self, a: Array, b: Array) -> Array:
+        return np.broadcast_to(b != 0, np.broadcast_shapes(a.shape, b.shape))
+
+
+class Pow(Broadcasting):
+    """A to the power B, with NumPy's broadcasting. It is defined where A is positive, or is 0 and B is positive."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return finite(np.power(a, b))
+
+    def is_defined(self, a: Array, b: Array) -> Array:
+        return np.asarray((a > 0) | ((a == 0) & (b > 0)))
+
+
+class Min(Broadcasting):
+    """The lesser of A and B, with NumPy's broadcasting."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.minimum(a, b))
+
+
+class Max(Broadcasting):
+    """The greater of A and B, with NumPy's broadcasting."""
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return np.asarray(np.maximum(a, b))
+
+
+class PRelu(Broadcasting):
+    """X, or X times the slope where X is negative. The slope is a constant that varies along one axis."""
+
+    takes = "X, slope"
+
+    def shape(self, x: Tensor, slope: Tensor) -> Shape:
+        if not slope.is_constant or super().shape(x, slope) != x.shape or max(slope.shape) != slope.size:
+            expected = f"a constant that varies along one axis of {list(x.shape)}"
+            raise FieldError("inputs", f"{slope.name!r}: expected {expected}, found {slope.describe()}")
+        return x.shape
+
+    def evaluate(self, x: Array, slope: Array) -> Array:
+        return np.where(x < 0, x * slope, x)

@@ -50,6 +50,10 @@ class Operation(Model):
         """Takes the first output, then the inputs. Roughly how many multiplications one frame needs."""
         return int(max(tensors[0].size, tensors[1].size))
 
+    def is_defined(self, *inputs: Any, **_: Any) -> Array | bool:  # noqa: ARG002
+        """Takes real inputs. Where the result is not defined, a chip may give anything."""
+        return True
+
     def before_transpose(self, perm: Shape) -> Self | None:  # noqa: ARG002
         """What does the same to tensors that have yet to be transposed by `perm`, if anything does."""
         return self if self.is_elementwise else None
@@ -66,7 +70,8 @@ class Operation(Model):
         return shapes if isinstance(shapes, list) else [shapes]
 
     def results(self, inputs: Sequence[Array | None]) -> list[Array]:
-        results = self.evaluate(*inputs)
+        with np.errstate(all="ignore"):  # see `finite`
+            results = self.evaluate(*inputs)
         return results if isinstance(results, list) else [results]
 
 
@@ -77,6 +82,11 @@ class AlongAxis(Operation):
 
     def before_transpose(self, perm: Shape) -> Self:
         return self.model_copy(update={"axis": perm[self.axis]})
+
+
+def finite(values: Array) -> Array:
+    """Outside a function's domain the result is 0, and at a pole it saturates."""
+    return np.asarray(np.clip(np.nan_to_num(values), -FLOAT32_MAX, FLOAT32_MAX))
 
 
 def require_one_type(tensors: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.base import Count, Flag, Operation, require_one_type, require_shape, require_weights
 
-Pad = Annotated[int, Field(strict=True, ge=0, le=0xFFFF)]
+Padding = Annotated[int, Field(strict=True, ge=0, le=0xFFFF)]
 
 
 def _spatial(x: Tensor) -> Shape:
@@ -20,9 +20,14 @@ def _spatial(x: Tensor) -> Shape:
     return x.shape[2:]
 
 
+def _require_groups(group: int, channels: int, filters: int) -> None:
+    if channels % group or filters % group:
+        raise FieldError("attributes.group", f"expected a divisor of {channels} and of {filters}, found {group}")
+
+
 class Window(Operation):
     strides: tuple[Count, ...] = ()
-    pads: tuple[Pad, ...] = ()  # all the beginnings, then all the ends
+    pads: tuple[Padding, ...] = ()  # all the beginnings, then all the ends
 
     def places(self, x: Tensor, kernel: Shape, dilations: Shape = ()) -> Shape:
         """How many windows fit along each spatial axis."""
@@ -57,7 +62,7 @@ class Window(Operation):
 
 
 class Conv(Window):
-    """1-D or 2-D. `group` is 1, or the number of input channels (depthwise). W may be per-channel int8."""
+    """1-D or 2-D. W may be per-channel int8. Groups of several channels cost as much as one group would."""
 
     takes = "X, W and optionally B"
     arity = range(2, 4)
@@ -67,10 +72,7 @@ class Conv(Window):
 
     def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Shape:
         rank, channels, filters = len(_spatial(x)), x.shape[1], weights.shape[0]
-        if self.group not in {1, channels} or filters % self.group:
-            expected = f"1, or {channels} with a multiple of {channels} filters"
-            hint = "Write other groups as Slice, Conv and Concat."
-            raise FieldError("attributes.group", f"expected {expected}, found {self.group} with {filters}", hint)
+        _require_groups(self.group, channels, filters)
         kernel = self.kernel_shape or ((1,) * rank + weights.shape)[-rank:]
         require_shape(weights, (filters, channels // self.group, *kernel))
         require_shape(bias, (filters,))
@@ -90,6 +92,61 @@ class Conv(Window):
         filters = weights.reshape(self.group, len(weights) // self.group, weights.shape[1], -1)
         sums = np.einsum("ngcpk,gfck->ngfp", patches, filters, optimize=True).reshape(len(x), -1, *places)
         return np.asarray(sums if bias is None else sums + bias.reshape(-1, *(1,) * len(places)))
+
+
+class ConvTranspose(Window):
+    """1-D or 2-D. W is [C, M / group, ...]; with one group it may be per-channel int8 along M."""
+
+    takes = "X, W and optionally B"
+    arity = range(2, 4)
+    dilations: tuple[Count, ...] = ()
+    group: Count = 1
+    kernel_shape: tuple[Count, ...] = ()
+    output_padding: tuple[Padding, ...] = ()
+
+    def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Shape:
+        rank, channels = len(_spatial(x)), x.shape[1]
+        given = {"strides": self.strides, "dilations": self.dilations, "output_padding": self.output_padding}
+        for name, values in (given | {"pads": self.pads[::2], "kernel_shape": self.kernel_shape}).items():
+            if (values and len(values) != rank) or len(self.pads) % 2:
+                raise FieldError(f"attributes.{name}", f"expected numbers for {rank} axes")
+        _require_groups(self.group, channels, self.group)
+        kernel = self.kernel_shape or ((1,) * rank + weights.shape)[-rank:]
+        require_shape(weights, (channels, (*weights.shape, 1)[1], *kernel))
+        require_shape(bias, (weights.shape[1] * self.group,))
+        if min(sizes := tuple(map(len, self.kept(x.shape[2:], kernel)))) < 1:
+            raise FieldError("attributes.pads", f"{list(self.pads)} leave nothing of the result")
+        return (x.shape[0], weights.shape[1] * self.group, *sizes)
+
+    def check_types(self, output: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
+        require_one_type([x, output])
+        require_weights(x, weights, bias, channel_axis=1 if self.group == 1 else None)
+
+    def cost(self, output: Tensor, x: Tensor, weights: Tensor, _bias: Tensor | None = None) -> int:
+        return max(output.size, x.size * math.prod(weights.shape[1:]))
+
+    def kept(self, sizes: Shape, kernel: Shape) -> list[range]:
+        """Along each axis, the places of the whole result that the output has."""
+        rank = len(sizes)
+        strides, dilations = (each or (1,) * rank for each in (self.strides, self.dilations))
+        axes = zip(
+            sizes, kernel, strides, dilations, self.output_padding or (0,) * rank, self.padding(rank), strict=True
+        )
+        return [range(pads[0], (n - 1) * s + (k - 1) * d + 1 + more - pads[1]) for n, k, s, d, more, pads in axes]
+
+    def evaluate(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        sizes, kernel, rank = x.shape[2:], weights.shape[2:], x.ndim - 2
+        kept = self.kept(sizes, kernel)
+        whole = [each.stop + after for each, (_, after) in zip(kept, self.padding(rank), strict=True)]
+        result = np.zeros((len(x), self.group * weights.shape[1], *whole))
+        inputs, filters = x.reshape(len(x), self.group, -1, math.prod(sizes)), np.split(weights, self.group)
+        for tap in np.ndindex(*kernel):
+            spread = np.einsum("ngcp,gcf->ngfp", inputs, np.stack(filters)[(..., *tap)])
+            steps = zip(tap, sizes, self.strides or (1,) * rank, self.dilations or (1,) * rank, strict=True)
+            places = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in steps)
+            result[:, :, *places] += spread.reshape(len(x), -1, *sizes)
+        result = result[:, :, *(slice(each.start, each.stop) for each in kept)]
+        return result if bias is None else result + bias.reshape(-1, *(1,) * rank)
 
 
 class Pool(Window):

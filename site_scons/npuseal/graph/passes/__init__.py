@@ -9,6 +9,7 @@ from npuseal.graph.model import Graph
 from npuseal.graph.passes.activations import remove_redundant_activations
 from npuseal.graph.passes.biases import add_zero_biases
 from npuseal.graph.passes.reshapes import merge_reshapes
+from npuseal.graph.passes.transposed_convolutions import expand_transposed_convolutions
 from npuseal.graph.passes.transposes import cancel_transposes, fold_transposes_into_weights
 from npuseal.graph.validate import validate
 
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     remove_redundant_activations,
+    expand_transposed_convolutions,
     add_zero_biases,
     merge_reshapes,  # a Reshape that does nothing would keep two Transposes apart
     cancel_transposes,

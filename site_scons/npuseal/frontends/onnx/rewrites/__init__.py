@@ -1,0 +1,50 @@
+"""Many ways of writing one thing become the way that a graph has. No rewrite changes what the model computes."""
+
+from collections.abc import Collection
+
+from onnx import ModelProto, NodeProto
+
+from npuseal.frontends.onnx.editor import Editor, Rewrite
+from npuseal.frontends.onnx.nodes import MOVES, QUANTISE
+from npuseal.frontends.onnx.rewrites import codes, layers, layout, recurrent, windows
+
+REWRITES: dict[str, list[Rewrite]] = {
+    **{op: [codes.move_constant_codes, codes.move_reals] for op in MOVES},
+    **{op: [codes.as_qdq] for op in codes.QLINEAR},
+    QUANTISE: [codes.requantise],
+    "Cast": [codes.cast],
+    "Add": [layers.fold_bias, layers.matmul_and_bias],
+    "BatchNormalization": [layers.batch_normalisation],
+    "Concat": [layout.lone_concat, codes.move_reals, layout.long_concat],
+    "Conv": [layout.fold_pad],
+    "Div": [layers.divide_by_constant],
+    "Dropout": [layout.dropout],
+    "GRU": [recurrent.unroll],
+    "Gather": [codes.move_constant_codes, codes.move_reals, layout.gather_as_slice],
+    "Gemm": [layers.plain_gemm],
+    "LSTM": [recurrent.unroll],
+    "MatMul": [layers.plain_matmul],
+    "Mul": [layers.fold_factor],
+    "Pad": [layout.empty_pad, layout.plain_pad, codes.move_reals],
+    "PRelu": [layers.one_slope],
+    "AveragePool": [windows.ceiling_as_padding],
+    "MaxPool": [codes.move_reals, windows.ceiling_as_padding],
+    "GlobalMaxPool": [windows.global_maximum],
+    "ReduceMean": [windows.mean_as_pool],
+    **{op: [windows.reduction_as_sum] for op in windows.SUMS},
+    "Resize": [codes.move_reals, windows.plain_resize],
+    "Expand": [layout.expand_as_tile],
+    "Slice": [codes.move_constant_codes, codes.move_reals, layout.forward_slice],
+    "Pow": [layers.simple_power],
+    "ScatterND": [layout.scatter_as_concat],
+    **{op: [layers.in_pairs] for op in ("Sum", "Min", "Max")},
+    "com.microsoft.Gelu": [layers.standard_gelu],
+}
+
+
+def simplify(model: ModelProto, kept: Collection[str] = ()) -> tuple[ModelProto, list[NodeProto]]:
+    """Returns the new model, and the nodes that were folded into constants. The tensors in `kept` stay."""
+    editor = Editor(model, REWRITES, kept)
+    for node in model.graph.node:
+        editor.write(node)
+    return editor.finish(), editor.folded

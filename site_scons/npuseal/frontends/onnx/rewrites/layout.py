@@ -1,0 +1,153 @@
+"""Operations that only choose or place values, as the few that the NPU does best."""
+
+import itertools
+import math
+
+import numpy as np
+from onnx import NodeProto
+
+from npuseal.frontends.onnx.editor import Editor
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, attributes_of, input_at, label
+from npuseal.graph.model import Shape
+
+MAX_JOINED = 32
+
+
+def lone_concat(editor: Editor, node: NodeProto) -> bool:
+    return len(node.input) == 1 and editor.replace(node, "Identity", node.input[0])
+
+
+def long_concat(editor: Editor, node: NodeProto) -> bool:
+    if len(node.input) <= MAX_JOINED:
+        return False
+    groups = (node.input[start : start + MAX_JOINED] for start in range(0, len(node.input), MAX_JOINED))
+    parts = [editor.add("Concat", *group, **attributes_of(node)) for group in groups]
+    return editor.replace(node, "Concat", *parts, **attributes_of(node))
+
+
+def dropout(editor: Editor, node: NodeProto) -> bool:
+    is_training = editor.constants.get(input_at(node, 2), np.array(bool(input_at(node, 2)))).any()
+    if is_training or any(editor.uses[name] for name in node.output[1:]):
+        return False
+    editor.add("Identity", node.input[0], out=node.output[0], name=label(node))
+    return True
+
+
+def empty_pad(editor: Editor, node: NodeProto) -> bool:
+    pads = editor.constants.get(node.input[1])
+    return pads is not None and not pads.any() and editor.replace(node, "Identity", node.input[0])
+
+
+def plain_pad(editor: Editor, node: NodeProto) -> bool:
+    """With an amount for every axis, and none of them negative."""
+    x, amounts, shape = node.input[0], editor.constants.get(node.input[1]), editor.shape(node.input[0])
+    axes = editor.constants.get(input_at(node, 3))
+    if amounts is None or not shape or (axes is None and (input_at(node, 3) or amounts.min() >= 0)):
+        return False
+    pads = np.zeros((2, len(shape)), np.int64)
+    pads[:, slice(None) if axes is None else axes] = amounts.reshape(2, -1)
+    for axis in np.flatnonzero(pads.min(0) < 0).tolist():
+        x = editor.slice(x, axis, max(-pads[0, axis], 0), shape[axis] + min(pads[1, axis], 0))
+    return editor.replace(node, "Pad", x, np.maximum(pads, 0).ravel(), *node.input[2:3], **attributes_of(node))
+
+
+def expand_as_tile(editor: Editor, node: NodeProto) -> bool:
+    shape, result = editor.shape(node.input[0]), editor.shape(node.output[0])
+    if shape is None or not result:
+        return False
+    full = (1,) * (len(result) - len(shape)) + shape
+    if full == result:
+        return editor.replace(node, "Reshape", node.input[0], np.array(result, np.int64))
+    return editor.replace(node, "Tile", editor.reshape(node.input[0], full), np.floor_divide(result, full))
+
+
+def forward_slice(editor: Editor, node: NodeProto) -> bool:
+    """A Slice that runs backwards is a Gather."""
+    x, shape, given = node.input[0], editor.shape(node.input[0]), [input_at(node, place) for place in range(1, 5)]
+    if not shape or not given[3] or not all(name in editor.constants for name in filter(None, given)):
+        return False
+    starts, ends, axes, steps = (list(map(int, editor.constants.get(name, ()))) for name in given)
+    if min(steps) > 0:
+        return False
+    for axis, *cut in zip(axes or range(len(starts)), starts, ends, steps, strict=True):
+        x = editor.add("Gather", x, np.arange(shape[axis])[slice(*cut)], axis=axis)
+    return editor.replace(node, "Identity", x)
+
+
+def fold_pad(editor: Editor, node: NodeProto) -> bool:
+    """A convolution pads with zeros for nothing, by less than its window."""
+    name, attributes, weights = node.input[0], attributes_of(node), editor.shape(node.input[1])
+    between = []
+    if (dequantise := editor.sole_producer(name, DEQUANTISE)) and (
+        quantise := editor.sole_producer(dequantise.input[0], QUANTISE)
+    ):
+        name, between = quantise.input[0], [quantise, dequantise]
+    pad = editor.sole_producer(name, "Pad")
+    if pad is None or not weights or attributes.pop("auto_pad", b"NOTSET") not in {b"NOTSET", b"VALID"}:
+        return False
+    amounts, filling = editor.constants.get(pad.input[1]), editor.constants.get(input_at(pad, 2))
+    is_zero = not input_at(pad, 2) or (filling is not None and not filling.any())
+    if amounts is None or input_at(pad, 3) or not is_zero or attributes_of(pad).get("mode", b"constant") != b"constant":
+        return False
+    if between and not _is_same_quantisation(editor, editor.producer(pad.input[0], DEQUANTISE), between[0]):
+        return False
+    amounts = amounts.reshape(2, -1)
+    total = amounts[:, 2:] + np.reshape(attributes.get("pads", 0 * amounts[:, 2:]), (2, -1))
+    reach = (np.array(weights[2:]) - 1) * attributes.get("dilations", 1)
+    if amounts[:, :2].any() or amounts.min() < 0 or (total > reach).any():
+        return False
+    for each in (pad, *between):
+        editor.remove(each)
+    return editor.replace(node, "Conv", pad.input[0], *node.input[1:], **attributes | {"pads": total.ravel().tolist()})
+
+
+def _is_same_quantisation(editor: Editor, first: NodeProto | None, second: NodeProto) -> bool:
+    if first is None or not all(name in editor.constants for name in (*first.input[1:], *second.input[1:])):
+        return False
+    first_values, second_values = ([editor.constants[n].tolist() for n in each.input[1:]] for each in (first, second))
+    return first_values == second_values
+
+
+def gather_as_slice(editor: Editor, node: NodeProto) -> bool:
+    """For one constant index, or several at even steps. Any others become a plain list."""
+    indices, shape, result = editor.constants.get(node.input[1]), *map(editor.shape, (node.input[0], node.output[0]))
+    if indices is None or not indices.size or not shape or result is None:
+        return False
+    axis = attributes_of(node).get("axis", 0) % len(shape)
+    places = indices.ravel() % shape[axis]
+    step, *others = set(np.diff(places).tolist()) or {1}
+    if not others and step > 0:
+        taken = editor.slice(node.input[0], axis, places[0], places[-1] + 1, step)
+    elif indices.ndim > 1:
+        taken = editor.add("Gather", node.input[0], places, axis=axis)
+    else:
+        return False
+    editor.reshape(taken, result, node.output[0])
+    return True
+
+
+def scatter_as_concat(editor: Editor, node: NodeProto) -> bool:
+    """`x[a:b, c:d] = updates`, as PyTorch exports it: constant indices that fill a box, in order."""
+    (data, _, updates), indices, shape = node.input, editor.constants.get(node.input[1]), editor.shape(node.input[0])
+    if indices is None or not indices.size or not shape or attributes_of(node).get("reduction", b"none") != b"none":
+        return False
+    places = indices.reshape(-1, indices.shape[-1]) % shape[: indices.shape[-1]]
+    box = [range(low, high + 1) for low, high in zip(places.min(0), places.max(0), strict=True)]
+    if len(places) != math.prod(map(len, box)) or not np.array_equal(places, list(itertools.product(*box))):
+        return False
+    filling = editor.reshape(updates, (*map(len, box), *shape[len(box) :]))
+    return editor.replace(node, "Identity", _filled(editor, data, shape, box, filling))
+
+
+def _filled(editor: Editor, data: str, shape: Shape, box: list[range], filling: str, axis: int = 0) -> str:
+    """`data` is already cut to the box along the axes before `axis`."""
+    if axis == len(box):
+        return filling
+    inside = box[axis]
+    if len(inside) == shape[axis]:
+        return _filled(editor, data, shape, box, filling, axis + 1)
+    if any(len(each) < size for each, size in zip(box[axis + 1 :], shape[axis + 1 :], strict=False)):
+        filling = _filled(editor, editor.slice(data, axis, inside.start, inside.stop), shape, box, filling, axis + 1)
+    before = [editor.slice(data, axis, 0, inside.start)] if inside.start else []
+    after = [editor.slice(data, axis, inside.stop, shape[axis])] if inside.stop < shape[axis] else []
+    return editor.add("Concat", *before, filling, *after, axis=axis)

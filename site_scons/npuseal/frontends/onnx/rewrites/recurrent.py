@@ -1,0 +1,103 @@
+"""LSTM and GRU, written out step by step as the Gemms and gates that they are.
+
+The vendor's own cells compute some forms wrongly, and hide tensors that need scales of their own.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import NodeProto
+
+from npuseal.frontends.onnx.editor import Editor
+from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind
+from npuseal.graph.model import Array
+
+GATES = {"LSTM": 4, "GRU": 3}
+ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"]}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One direction's weights: for the input and for the state, each with a row of gates."""
+
+    editor: Editor
+    weights: list[Array]
+    recurrent: list[Array]
+    biases: list[Array]
+    recurrent_biases: list[Array]
+
+    def gate(self, number: int, x: str, state: str | None) -> str:
+        """Each gate has a Gemm of its own, since their weights and their sums differ in size."""
+        editor, bias = self.editor, self.biases[number] + self.recurrent_biases[number]
+        total = editor.add("Gemm", x, self.weights[number], bias, transB=1)
+        if state is None:
+            return total
+        return editor.add("Add", total, editor.add("Gemm", state, self.recurrent[number], transB=1))
+
+    def lstm(self, x: str, hidden: str | None, cell: str | None) -> tuple[str, str]:
+        add = self.editor.add
+        entry, output = (add("Sigmoid", self.gate(number, x, hidden)) for number in (0, 1))
+        new = add("Mul", entry, add("Tanh", self.gate(3, x, hidden)))
+        if cell is not None:
+            new = add("Add", add("Mul", add("Sigmoid", self.gate(2, x, hidden)), cell), new)
+        return add("Mul", output, add("Tanh", new)), new
+
+    def gru(self, x: str, hidden: str | None, *, resets_last: bool) -> str:
+        add = self.editor.add
+        update, reset = (add("Sigmoid", self.gate(number, x, hidden)) for number in (0, 1))
+        if resets_last:
+            bias = self.recurrent_biases[2]
+            carried = bias if hidden is None else add("Gemm", hidden, self.recurrent[2], bias, transB=1)
+            total = add("Add", add("Gemm", x, self.weights[2], self.biases[2], transB=1), add("Mul", reset, carried))
+        else:
+            total = self.gate(2, x, hidden and add("Mul", reset, hidden))
+        new = add("Tanh", total)
+        if hidden is None:
+            return add("Sub", new, add("Mul", update, new))
+        return add("Add", new, add("Mul", update, add("Sub", hidden, new)))
+
+
+def unroll(editor: Editor, node: NodeProto) -> bool:
+    attributes, op, shape = attributes_of(node), kind(node), editor.shape(node.input[0])
+    weights, recurrent, biases, lengths = (editor.reals(input_at(node, place)) for place in (1, 2, 3, 4))
+    if not shape or weights is None or recurrent is None or (input_at(node, 3) and biases is None):
+        return False
+    (steps, batch, _), units, directions = shape, recurrent.shape[-1], len(weights)
+    is_usual = attributes.get("activations", ACTIVATIONS[op] * directions) == ACTIVATIONS[op] * directions
+    is_whole = not input_at(node, 4) or (lengths is not None and (lengths == steps).all())
+    if not (is_usual and is_whole) or input_at(node, 7) or any(map(attributes.get, ("clip", "input_forget", "layout"))):
+        return False
+    biases = np.zeros((directions, 2 * GATES[op] * units), weights.dtype) if biases is None else biases
+    frames = [
+        editor.reshape(editor.slice(node.input[0], 0, t, t + 1) if steps > 1 else node.input[0], shape[1:])
+        for t in range(steps)
+    ]
+    sequences, finals = [], []
+    for direction in range(directions):
+        parts = weights[direction], recurrent[direction], *np.split(biases[direction], 2)
+        cell = Cell(editor, *(np.split(each, GATES[op]) for each in parts))
+        hidden, memory = (_initial(editor, input_at(node, place), direction, (batch, units)) for place in (5, 6))
+        order = 1 if direction == 0 and attributes.get("direction") != b"reverse" else -1
+        outputs = []
+        for x in frames[::order]:
+            if op == "LSTM":
+                hidden, memory = cell.lstm(x, hidden, memory)
+            else:
+                hidden = cell.gru(x, hidden, resets_last=bool(attributes.get("linear_before_reset")))
+            outputs.append(hidden)
+        sequences.append(outputs[::order])
+        finals.append((hidden, memory))
+    results = [[each for step in zip(*sequences, strict=True) for each in step], *map(list, zip(*finals, strict=True))]
+    for place, (name, rows) in enumerate(zip(node.output, results, strict=False)):
+        if name and editor.uses[name]:
+            whole = (steps, directions, batch, units)[place > 0 :]
+            editor.reshape(editor.add("Concat", *rows, axis=0), whole, name)
+    return True
+
+
+def _initial(editor: Editor, name: str, direction: int, shape: tuple[int, int]) -> str | None:
+    """None for zeros, which need no work."""
+    if not name or ((values := editor.reals(name)) is not None and not values.any()):
+        return None
+    is_alone = editor.shape(name) == (1, *shape)
+    return editor.reshape(name if is_alone else editor.slice(name, 0, direction, direction + 1), shape)
