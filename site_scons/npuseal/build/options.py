@@ -19,6 +19,7 @@ ARGUMENTS = {
     "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
     "method": ("minmax|percentile|float16", "how calibrate= quantises it (default: minmax)"),
     "shape.KEY": ("1,3,48,192", "the sizes of the model's input KEY, where it leaves them open"),
+    "state.KEY": ("OUTPUT", "the model's output that feeds its input KEY in the next frame"),
     "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
@@ -50,6 +51,7 @@ class Options(Settings):
     calibrate: Path | None = None
     method: Method = "minmax"
     shapes: Pairs = ()
+    state: Pairs = ()
     tolerance: int | None = None
     per_channel: str | None = None
     targets: tuple[str, ...] = ("sim",)
@@ -94,6 +96,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         calibrate=path("calibrate"),
         method=_method(given.get("method", METHODS[0])),
         shapes=_prefixed(given, "shape."),
+        state=_prefixed(given, "state."),
         tolerance=_number(given, "tolerance", 0xFFFF),
         per_channel=given.get("per_channel", "").lower() or None,
         verbosity=_number(given, "verbose", 2) or 0,
@@ -133,8 +136,8 @@ def _check_model(options: Options) -> None:
         raise InputError(f"per_channel=: expected shader or nn, found {options.per_channel!r}")
     if options.method != "minmax" and not options.calibrate:
         raise InputError("method= goes with calibrate=")
-    if options.shapes and not options.model:
-        raise InputError("shape.KEY= goes with model=")
+    if (options.shapes or options.state) and not options.model:
+        raise InputError(f"{'shape' if options.shapes else 'state'}.KEY= goes with model=")
     if options.calibrate and not options.model:
         raise InputError("calibrate= goes with model=", "A graph's folder holds a graph that is already quantised.")
     if options.parameters and options.model and not options.graphs:

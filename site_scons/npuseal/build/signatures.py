@@ -19,14 +19,8 @@ EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-
 def source(build: Build) -> object:
     options = build.options
     if build.model:
-        return (
-            _model(build.model),
-            _content(options.calibrate),
-            options.method,
-            options.shapes,
-            options.tolerance,
-            options.per_channel,
-        )
+        settings = options.method, options.shapes, options.state, options.tolerance, options.per_channel
+        return _model(build.model), _content(options.calibrate), settings
     folder = build.project.graph_folder(build.graph_name)
     contents = [(str(path.relative_to(folder)), fingerprint([path])) for path in files_under(folder)]
     return contents, options.parameters, options.tolerance, options.per_channel

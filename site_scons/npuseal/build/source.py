@@ -16,7 +16,12 @@ def read_source(build: Build) -> tuple[Graph, Vectors, list[str]]:
     project, options = build.project, build.options
     shapes = parse_shapes(map("=".join, options.shapes))
     imported = build.model and import_model(
-        build.model, build.graph_name, calibrate=options.calibrate, method=options.method, shapes=shapes
+        build.model,
+        build.graph_name,
+        calibrate=options.calibrate,
+        method=options.method,
+        shapes=shapes,
+        state=dict(options.state),
     )
     if imported:
         graph, notes = imported.graph, imported.notes

@@ -18,6 +18,13 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> list
     return list(filter(None, map(str.strip, text.split(","))))
 
 
+def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f"expected INPUT=OUTPUT, found {text!r}")
+    return dict(text.partition("=")[::2] for text in texts)
+
+
 @click.command("import")
 @click.argument("model", type=PATH)
 @click.option("--name", required=True, metavar="NAME", help="Write graphs/NAME/, which must not exist.")
@@ -26,6 +33,7 @@ def _names(_context: click.Context, _option: click.Parameter, text: str) -> list
 @click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model on these samples.")
 @click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
+@click.option("--state", multiple=True, metavar="INPUT=OUTPUT", callback=_pairs, help="Carry an output to an input.")
 @click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
 @click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=0, show_default=True, help="In codes.")
 def import_(
@@ -36,6 +44,7 @@ def import_(
     calibrate: Path | None,
     method: Method,
     shapes: tuple[str, ...],
+    state: dict[str, str],
     save_qdq: Path | None,
     tolerance: int,
 ) -> None:
@@ -55,6 +64,7 @@ def import_(
         calibrate=calibrate,
         method=method,
         shapes=parse_shapes(shapes),
+        state=state,
         tolerance=tolerance,
     )
     folder = save_graph(graph := imported.graph, project, imported.vectors)

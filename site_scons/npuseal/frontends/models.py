@@ -52,6 +52,7 @@ def import_model(
     calibrate: str | os.PathLike[str] | None = None,
     method: Method = "minmax",
     shapes: Mapping[str, Shape] | None = None,
+    state: Mapping[str, str] | None = None,
     tolerance: int = 0,
 ) -> Imported:
     """Read a TFLite or ONNX file as a graph. Nothing is written.
@@ -64,6 +65,7 @@ def import_model(
         calibrate: For a float model, a .npz file with samples of each input.
         method: How to quantise it: `minmax`, `percentile`, which resists outliers, or `float16`.
         shapes: For an input whose sizes the model leaves open, its shape. By default, that of its samples.
+        state: For an input of a streaming model, the output that feeds it. A TFLite model's own state is found.
         tolerance: The graph's tolerance, in codes.
 
     Returns:
@@ -83,8 +85,11 @@ def import_model(
     from npuseal.frontends.onnx.quantiser import Quantiser
     from npuseal.frontends.onnx.runner import nodes_for
     from npuseal.frontends.onnx.samples import samples_of
+    from npuseal.frontends.onnx.state import add_state, ends_with_state, with_state
 
     require_names(original, [*inputs, *outputs])
+    add_state(original, state or {})
+    inputs, outputs = ends_with_state(original, inputs, outputs)
     samples = samples_of(original, data, str(calibrate)) if calibrate else []
     if samples:
         logger.info("calibrating %s on %s", path, calibrate)
@@ -96,13 +101,14 @@ def import_model(
         hint = "Give samples of its inputs to quantise it with: --calibrate DATA.npz, or for scons, calibrate=DATA.npz."
         raise InputError(f"{path}: expected a quantised model, found only floats", hint)
     part = take_part(source, name, inputs, outputs)
-    graph = source.with_own_names(run_passes(part.graph)).replace(tolerance=tolerance)
+    graph = source.with_own_names(run_passes(with_state(part.graph, source.state))).replace(tolerance=tolerance)
     validate(graph)
     if not samples:
         return Imported(graph, part.notes, source, {})
     frames, expected = calibration.frames_of(original, graph, samples)
     notes, warnings = calibration.measure(graph, frames, expected)
-    vectors = {"calibration.npz": format_npz({x: each[:CALIBRATION_VECTORS] for x, each in frames.items()})}
+    few = {x: each[:: -(-len(each) // CALIBRATION_VECTORS)] for x, each in frames.items()}
+    vectors = {"calibration.npz": format_npz(few)}
     return Imported(graph.replace(warnings=tuple(warnings)), [*part.notes, *notes], source, vectors)
 
 

@@ -16,6 +16,7 @@ from npuseal.graph.model import Array, Graph
 from npuseal.graph.oracle import Oracle
 
 MEASURED_SAMPLES = 8
+MEASURED_FRAMES = 64  # of a stream, where errors gather in the state
 LOST_DECIBELS = 10
 LOST_CODES = 4  # a part of an output that spans fewer says next to nothing
 ADVICE = "Try --method percentile or float16, or end the graph earlier with --outputs."
@@ -45,7 +46,8 @@ def frames_of(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """For a few of the samples, the graph's inputs as codes and the model's own outputs as real numbers."""
     run = Runner(original, graph.inputs + graph.outputs)
-    results = [run(sample) for sample in samples[:: -(-len(samples) // MEASURED_SAMPLES)]]
+    chosen = samples[:MEASURED_FRAMES] if graph.state else samples[:: -(-len(samples) // MEASURED_SAMPLES)]
+    results = [run(sample) for sample in chosen]
     values = {name: np.stack([each[name] for each in results]) for name in run.wanted}
     is_codes = {name: each.dtype.kind != "f" for name, each in values.items()}
     inputs = {
@@ -59,8 +61,8 @@ def frames_of(
 
 def measure(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array]) -> tuple[list[str], list[str]]:
     """Returns a note on how near each output is to the original's, and a warning for whatever is lost."""
-    found, notes, warnings = Oracle(graph).batch(inputs), [], list(_drowned(graph))
-    for y in graph.select(graph.outputs):
+    found, notes, warnings = _streamed(graph, inputs), [], list(_drowned(graph))
+    for y in graph.select([name for name in graph.outputs if name not in dict(graph.state).values()]):
         wanted = expected[y.name].astype(np.float64)
         noise = float(np.mean((y.dequantise(found[y.name]) - wanted) ** 2))
         signal = float(np.var(wanted) or np.mean(wanted**2))
@@ -71,6 +73,15 @@ def measure(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array]) 
                 f"the output {y.name!r} is lost: its signal is only {decibels:.1f} dB above its error. {ADVICE}"
             )
     return notes, warnings
+
+
+def _streamed(graph: Graph, inputs: dict[str, Array]) -> dict[str, Array]:
+    oracle, results = Oracle(graph), []
+    state: dict[str, Array] = {}
+    for frame in zip(*inputs.values(), strict=True):
+        results.append(oracle(dict(zip(inputs, frame, strict=True)) | state))
+        state = {x: results[-1][y] for x, y in graph.state}
+    return {name: np.stack([each[name] for each in results]) for name in graph.outputs}
 
 
 def _drowned(graph: Graph) -> Iterator[str]:

@@ -122,8 +122,10 @@ class Editor:
             [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in used],
             value_info=[helper.make_value_info(name, self.types[name]) for name in inner],
         )
-        versions = {"opset_imports": list(self.model.opset_import), "ir_version": max(self.model.ir_version, 9)}
-        return helper.make_model(graph, functions=self.model.functions, **versions)
+        kept = {"opset_imports": list(self.model.opset_import), "ir_version": max(self.model.ir_version, 9)}
+        model = helper.make_model(graph, functions=self.model.functions, **kept)
+        model.metadata_props.extend(self.model.metadata_props)
+        return model
 
     def _write(self, node: NodeProto) -> None:
         if len(self._nodes) > MAX_NODES:

@@ -62,7 +62,10 @@ class Quantiser:
         if unknown := [name for name in self.missing if name not in self.encodings and not self._follows(name)]:
             margin = 1 if samples else NOISE_MARGIN
             ranges = ranges_of(self.source, unknown, samples or self._noise(), is_robust=method == "percentile")
-            self.encodings |= {n: fitting(low * margin, high * margin, self.dtype) for n, (low, high) in ranges.items()}
+            fitted = {name: fitting(low * margin, high * margin, self.dtype) for name, (low, high) in ranges.items()}
+            self.encodings |= {name: each for name, each in fitted.items() if name not in self.source.state}
+            self._spread()
+            self.encodings |= {x: self._encoding(y) or fitted[x] for x, y in self.source.state.items() if x in fitted}
             basis = f"the ranges that {count(len(samples), 'sample')} reached" if samples else "ranges found with noise"
             basis += f", less {100 - PERCENTILE:.2g}% at each end" * (method == "percentile")
             lacking = f"{count(len(unknown), 'tensor')}, such as {unknown[0]!r}, had no scale. Each is now"

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import ModelProto
 
 from npuseal.errors import InputError
+from npuseal.frontends.onnx.runner import Runner
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array, Arrays, Shape, Tensor
 
@@ -23,7 +24,8 @@ def sizes_from(model: ModelProto, data: Arrays) -> dict[str, Shape]:
 
 
 def samples_of(source: OnnxModel, data: Arrays, data_name: str) -> list[Sample]:
-    read = [name for name in source.inputs if source.readers[name] or name in data]
+    """If `data` leaves out the model's state, its samples are the frames of a stream, which begins with zeros."""
+    read = [name for name in source.inputs if (source.readers[name] and name not in source.state) or name in data]
     if set(data) != set(read):
         hint = "Save one array for each input of the model, under its name: numpy.savez(FILE, **{NAME: samples})."
         raise InputError(f"{data_name}: expected the arrays {read}, found {list(data)}", hint)
@@ -41,7 +43,17 @@ def samples_of(source: OnnxModel, data: Arrays, data_name: str) -> list[Sample]:
         columns.append(array.reshape(-1, *shape).astype(dtype, copy=False))
     if len(counts := {len(column) for column in columns}) != 1:
         raise InputError(f"{data_name}: expected equally many samples of each input, found {sorted(counts)}")
-    return [dict(zip(data, sample, strict=True)) for sample in zip(*columns, strict=True)]
+    samples = [dict(zip(data, sample, strict=True)) for sample in zip(*columns, strict=True)]
+    if carried := {x: y for x, y in source.state.items() if x not in data}:
+        run, state = (
+            Runner(source, carried.values()),
+            {x: np.zeros(source.shape(x) or (), source.dtype(x)) for x in carried},
+        )
+        for frame in samples:
+            frame.update(state)
+            results = run(frame)
+            state = {x: results[y] for x, y in carried.items()}
+    return samples
 
 
 def noise(source: OnnxModel, inputs: dict[str, Tensor]) -> list[Sample]:

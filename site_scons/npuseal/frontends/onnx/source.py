@@ -17,6 +17,7 @@ from npuseal.frontends.onnx.rewrites import simplify
 from npuseal.graph.model import Graph, Shape
 
 OPSET = 20  # older models are converted to it, so that every operation has one spelling
+STATE = "npuseal.state:"  # in a model's metadata, before an input's name; the value is the output that feeds it
 Shapes = Mapping[str, Shape]
 
 
@@ -29,6 +30,7 @@ class OnnxModel:
         self.name = name
         self.notes: list[str] = []
         self.is_float16 = False  # whether a graph is to hold its floats as float16, in place of codes
+        self.state = {p.key.removeprefix(STATE): p.value for p in model.metadata_props if str(p.key).startswith(STATE)}
         with explaining(f"{name}: not a valid ONNX model"):
             model = _modernised(model)
             self._fix_sizes(model, shapes or {})

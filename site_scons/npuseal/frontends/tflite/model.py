@@ -48,6 +48,11 @@ class Options:
     block_size: int = 0
     mode: int = 0
     batch_dims: int = 0
+    cell_clip: float = 0
+    time_major: bool = False
+    container: bytes | None = None
+    shared_name: bytes | None = None
+    init_subgraph_index: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Operator:
     outputs: tuple[Tensor, ...]
     options: Options
     custom_options: bytes = b""
+    body: tuple["Operator", ...] = ()  # what a CALL_ONCE runs
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,12 +36,13 @@ OPTION_TABLES = {
     "SOFTMAX": "SoftmaxOptions",
     "STRIDED_SLICE": "StridedSliceOptions",
     "SUB": "SubOptions",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTMOptions",
     **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), "ReducerOptions"),
     **{
         kind: kind.title().replace("_", "") + "Options"
         for kind in (
             *("DIV", "GELU", "GATHER", "PACK", "UNPACK", "MIRROR_PAD", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"),
-            *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV"),
+            *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE_CONV", "VAR_HANDLE", "CALL_ONCE"),
         )
     },
 }
@@ -121,9 +122,20 @@ class _Reader:
             raise self.damaged("schema version 3", root.Version())
         if root.SubgraphsLength() == 0:
             raise self.damaged("a subgraph", "none")
-        graph = root.Subgraphs(0)  # only operators such as WHILE use the others
         kinds = self.each("operator code", root.OperatorCodesLength(), lambda i: self.kind(root.OperatorCodes(i)))
         buffers = self.each("buffer", root.BuffersLength(), lambda i: self.buffer(root.Buffers(i)))
+
+        def with_body(operator: Operator) -> Operator:
+            if operator.kind != "CALL_ONCE":
+                return operator
+            index = self.pick(range(root.SubgraphsLength()), operator.options.init_subgraph_index, "subgraph")
+            return replace(operator, body=self.subgraph(root.Subgraphs(index), kinds, buffers).operators)
+
+        model = self.subgraph(root.Subgraphs(0), kinds, buffers)
+        self.check_order(model)
+        return replace(model, operators=tuple(map(with_body, model.operators)))
+
+    def subgraph(self, graph: tflite.SubGraph, kinds: list[tuple[str, bool]], buffers: list[Array]) -> Model:
         inputs = [graph.Inputs(i) for i in self.count(graph.InputsLength(), "input")]
         outputs = [graph.Outputs(i) for i in self.count(graph.OutputsLength(), "output")]
         given = self.each("tensor", graph.TensorsLength(), lambda i: self.text(graph.Tensors(i).Name()))
@@ -132,14 +144,12 @@ class _Reader:
         operators = self.each(
             "operator", graph.OperatorsLength(), lambda i: self.operator(graph.Operators(i), kinds, tensors)
         )
-        model = Model(
+        return Model(
             tensors=tuple(tensors),
             inputs=tuple(self.pick(tensors, index, "tensor") for index in inputs),
             outputs=tuple(self.pick(tensors, index, "tensor") for index in outputs),
             operators=tuple(operators),
         )
-        self.check_order(model)
-        return model
 
     def kind(self, table: tflite.OperatorCode) -> tuple[str, bool]:
         # LiteRT takes the larger of two fields. The package's BuiltinCode() hides the newer one when it is small.
@@ -167,7 +177,10 @@ class _Reader:
         buffer = self.pick(buffers, table.Buffer(), "buffer")
         quantisation = table.Quantization()
         if table.IsVariable():
-            return Tensor(name, dtype, shape, unreadable="variable")
+            scales = (
+                tuple(quantisation.ScaleAsNumpy()[:1].tolist()) if quantisation and quantisation.ScaleLength() else ()
+            )
+            return Tensor(name, dtype, shape, scales, unreadable="variable")
         if table.Sparsity() is not None:
             return Tensor(name, dtype, shape, unreadable="sparse")
         if buffer.size and dtype not in NUMPY_TYPES:

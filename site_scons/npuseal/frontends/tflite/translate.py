@@ -5,18 +5,22 @@ Transposes, which a graph pass cancels. An operator that has no translation beco
 so that an importer can list every refusal, or take a part of the model that has none.
 """
 
+import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from npuseal.frontends.onnx.nodes import UNTRANSLATED
-from npuseal.frontends.onnx.source import OPSET
+from npuseal.frontends.onnx.source import OPSET, STATE
 from npuseal.frontends.tflite.builder import Builder, UnsupportedError
 from npuseal.frontends.tflite.model import Operator, Tensor
 from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
 from npuseal.frontends.tflite.reader import NUMPY_TYPES, read
+from npuseal.frontends.tflite.state import State
 
+Translation = Callable[[Builder, Operator], None]
 OTHER_TYPES = {"string": TensorProto.STRING, "bfloat16": TensorProto.BFLOAT16}
 
 
@@ -27,35 +31,52 @@ def translate(data: bytes, source: str) -> ModelProto:
     node is in the domain UNTRANSLATED, with the reason in its doc_string unless the operator is unknown.
     """
     model = read(data, source)
-    builder = Builder(model.tensors)
-    translations = [_nodes_of(builder, operator) for operator in model.operators if operator.outputs]
-    needed = {tensor.name for tensor in model.outputs}
+    builder, state = Builder(model.tensors), State()
+    known = OPERATORS | {
+        "CALL_ONCE": state.call_once,
+        "VAR_HANDLE": state.handle,
+        "READ_VARIABLE": state.read,
+        "ASSIGN_VARIABLE": state.assign,
+        "UNIDIRECTIONAL_SEQUENCE_LSTM": state.lstm,
+    }
+    translations = [_nodes_of(builder, each, CUSTOM_OPERATORS if each.is_custom else known) for each in model.operators]
+    pairs = {}
+    for variable, first in state.first.items():
+        with contextlib.suppress(UnsupportedError):  # then it is an input like any other, and nothing carries it
+            pairs[first] = state.finish(builder, variable)
+            translations.append(builder.nodes)
+    outputs = [*model.outputs, *pairs.values()]
+    needed = {tensor.name for tensor in outputs}
     kept = []
     for nodes in reversed(translations):
         if any(name in needed for node in nodes for name in node.output):
             kept.append(nodes)
             needed.update(name for node in nodes for name in node.input)
     nodes = [node for each in reversed(kept) for node in each]
-    inner = {name for node in nodes for name in node.output} - {tensor.name for tensor in model.outputs}
+    inner = {name for node in nodes for name in node.output} - {tensor.name for tensor in outputs}
     graph = helper.make_graph(
         nodes,
         "main",
-        inputs=[_value_info(tensor) for tensor in model.inputs],
-        outputs=[_value_info(tensor) for tensor in model.outputs],
+        inputs=[_value_info(tensor) for tensor in (*model.inputs, *state.first.values())],
+        outputs=[_value_info(tensor) for tensor in outputs],
         initializer=[numpy_helper.from_array(data, name) for name, data in builder.constants.items() if name in needed],
         value_info=[_value_info(tensor) for tensor in model.tensors if tensor.name in inner],
     )
     opsets = [helper.make_opsetid("", OPSET)]
     if any(node.domain == UNTRANSLATED for node in nodes):
         opsets.append(helper.make_opsetid(UNTRANSLATED, 1))
-    return helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="npuseal")
+    result = helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="npuseal")
+    for x, y in pairs.items():
+        result.metadata_props.add(key=STATE + x.name, value=y.name)
+    return result
 
 
-def _nodes_of(builder: Builder, operator: Operator) -> list[NodeProto]:
-    known = CUSTOM_OPERATORS if operator.is_custom else OPERATORS
+def _nodes_of(builder: Builder, operator: Operator, known: Mapping[str, Translation]) -> list[NodeProto]:
+    if not operator.outputs and operator.kind not in {"CALL_ONCE", "ASSIGN_VARIABLE"}:
+        return []
     if operator.kind not in known:
         return [_untranslated(operator, "it is a custom operator" if operator.is_custom else "")]
-    builder.start(operator.outputs[0].name)
+    builder.start(operator.outputs[0].name if operator.outputs else "")
     inputs = tuple(tensor and builder.folded.get(tensor, tensor) for tensor in operator.inputs)
     try:
         known[operator.kind](builder, replace(operator, inputs=inputs))
@@ -68,7 +89,7 @@ def _untranslated(operator: Operator, reason: str) -> NodeProto:
     """It reads and writes codes, as the operator does. An input that has no value in ONNX is omitted."""
     inputs = ["" if each is None or each.unreadable or 0 in each.shape else each.name for each in operator.inputs]
     outputs = [tensor.name for tensor in operator.outputs]
-    return helper.make_node(operator.kind, inputs, outputs, outputs[0], reason, UNTRANSLATED)
+    return helper.make_node(operator.kind, inputs, outputs, next(iter(outputs), ""), reason, UNTRANSLATED)
 
 
 def _value_info(tensor: Tensor) -> ValueInfoProto:
