@@ -77,7 +77,7 @@ def snapshot(image):
 def rollback(shop, image, trust=None):
     project = Project(shop.root)
     with open_image(image) as tree:
-        return Publisher(project, load_trust(project, trust), tree).rollback("erf_mask")
+        return Publisher(project, load_trust(project, trust), tree).rollback("erf_mask")[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -326,6 +326,7 @@ def test_an_audit_of_nothing_fails_and_a_changed_runner_is_not_run(shop, make_im
 KILL_AT_EACH_STEP = """
 import itertools, subprocess
 from pathlib import Path
+from npuseal.publish.audit import Findings
 from npuseal.publish.install import load_approved
 from test_publish import *
 
@@ -334,7 +335,7 @@ pristine = image.with_name("pristine")
 subprocess.run(["cp", "-al", image, pristine], check=True)
 project = Project(shop.root)
 approved = [load_approved(project, shop / each, load_trust(project, None)) for each in (NEW, OTHER)]
-Auditor.version = lambda *_, **__: []  # reads only, and takes most of the time
+Auditor.version = lambda *_, **__: Findings()  # reads only, and takes most of the time
 WRITES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "os.remove", "os.chmod", "subprocess.Popen", "ctypes.dlsym"}
 
 def attempt():

@@ -86,9 +86,12 @@ def import_model(
     from npuseal.frontends.onnx.runner import nodes_for
     from npuseal.frontends.onnx.samples import samples_of
     from npuseal.frontends.onnx.state import add_state, ends_with_state, with_state
+    from npuseal.frontends.onnx.unpack import unpack_state
 
     require_names(original, [*inputs, *outputs])
     add_state(original, state or {})
+    if data and not original.is_quantised and data.keys().isdisjoint(original.state) and not (inputs or outputs):
+        original = unpack_state(original)
     inputs, outputs = ends_with_state(original, inputs, outputs)
     samples = samples_of(original, data, str(calibrate)) if calibrate else []
     if samples:

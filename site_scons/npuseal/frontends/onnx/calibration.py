@@ -7,6 +7,7 @@ import numpy as np
 
 from npuseal.errors import InputError
 from npuseal.frontends import Method
+from npuseal.frontends.onnx.biases import correct_biases
 from npuseal.frontends.onnx.equalise import equalise
 from npuseal.frontends.onnx.quantiser import Quantiser
 from npuseal.frontends.onnx.runner import Runner, nodes_for
@@ -38,6 +39,7 @@ def calibrate(
         return source.rewritten(source.model, ["every tensor is rounded to float16"], is_float16=True)
     else:
         source = equalise(source, nodes_for(source, ends), samples, kept)
+        source = correct_biases(source, nodes_for(source, ends), samples)
     return Quantiser(source, nodes_for(source, ends), kept).quantise(samples, method)
 
 

@@ -109,16 +109,18 @@ class Editor:
         self._stem = label(node)
         self._write(node)
 
-    def finish(self) -> ModelProto:
+    def finish(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> ModelProto:
+        """By default it has the old model's ends."""
         old, nodes = self.model.graph, list(self._nodes.values())
-        ends = {each.name for each in (*old.input, *old.output)}
+        inputs, outputs = inputs or [x.name for x in old.input], outputs or [y.name for y in old.output]
+        ends = {*inputs, *outputs}
         used = ends | {name for node in nodes for name in reads_of(node)}
         inner = [name for node in nodes for name in node.output if name in self.types and name not in ends]
         graph = helper.make_graph(
             nodes,
             old.name or "main",
-            list(old.input),
-            [helper.make_value_info(each.name, self._type(each.name) or each.type) for each in old.output],
+            [helper.make_value_info(name, self.types[name]) for name in inputs],
+            [helper.make_value_info(name, self._type(name) or self._declared[name]) for name in outputs],
             [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in used],
             value_info=[helper.make_value_info(name, self.types[name]) for name in inner],
         )

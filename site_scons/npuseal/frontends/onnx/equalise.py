@@ -18,7 +18,7 @@ from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array
 from npuseal.text import count
 
-BETWEEN = {"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool"}
+BETWEEN = {"Identity", "Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool"}
 SWEEPS = 4  # a layer can be in two pairs, and each disturbs the other
 
 

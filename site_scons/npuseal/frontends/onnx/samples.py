@@ -4,7 +4,8 @@ import numpy as np
 from onnx import ModelProto
 
 from npuseal.errors import InputError
-from npuseal.frontends.onnx.runner import Runner
+from npuseal.frontends.onnx.nodes import reads_of
+from npuseal.frontends.onnx.runner import Runner, nodes_for
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array, Arrays, Shape, Tensor
 
@@ -25,7 +26,8 @@ def sizes_from(model: ModelProto, data: Arrays) -> dict[str, Shape]:
 
 def samples_of(source: OnnxModel, data: Arrays, data_name: str) -> list[Sample]:
     """If `data` leaves out the model's state, its samples are the frames of a stream, which begins with zeros."""
-    read = [name for name in source.inputs if (source.readers[name] and name not in source.state) or name in data]
+    needed = {name for node in nodes_for(source, source.outputs) for name in reads_of(node)}
+    read = [name for name in source.inputs if (name in needed and name not in source.state) or name in data]
     if set(data) != set(read):
         hint = "Save one array for each input of the model, under its name: numpy.savez(FILE, **{NAME: samples})."
         raise InputError(f"{data_name}: expected the arrays {read}, found {list(data)}", hint)

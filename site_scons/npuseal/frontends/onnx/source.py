@@ -119,6 +119,7 @@ class OnnxModel:
 
     def _fix_sizes(self, model: ModelProto, shapes: Shapes) -> None:
         inputs = {each.name: each.type.tensor_type for each in model.graph.input}
+        symbols: dict[str, int] = {}  # a size that is named, such as `batch`, is the same in every input
         for name, shape in shapes.items():
             if name not in inputs:
                 mistake = unknown("input", name, inputs)
@@ -128,10 +129,15 @@ class OnnxModel:
             if sizes and not fits:
                 expected = ", ".join(str(size or "any") for size in sizes)
                 raise InputError(f"{self.name}: {name!r}: expected a shape of [{expected}], found {list(shape)}")
+            symbols |= {size.dim_param: new for size, new in zip(inputs[name].shape.dim, shape, strict=False)}
             inputs[name].CopyFrom(onnx.helper.make_tensor_type_proto(inputs[name].elem_type, shape).tensor_type)
         for name, tensor in inputs.items():
+            for size in tensor.shape.dim:
+                if size.dim_param.isidentifier() and size.dim_param in symbols:
+                    size.dim_value = symbols[size.dim_param]
             if len(sizes_of := tensor.shape.dim) > 1 and sizes_of[0].dim_value < 1:
                 self.notes.append(f"the first axis of {name!r} has no fixed size; it is taken as a batch of 1")
+                symbols[sizes_of[0].dim_param] = 1
                 sizes_of[0].dim_value = 1
 
 

@@ -16,6 +16,8 @@ def add_state(source: OnnxModel, pairs: Mapping[str, str]) -> None:
             if name not in names:
                 mistake = unknown(side, name, names)
                 raise InputError(f"{source.name}: state: {mistake.message}", mistake.hint)
+        if not source.shape(x):
+            raise InputError(f"{source.name}: the shape of {x!r} is not fixed", "Give it with --shape.")
         if (source.shape(x), source.dtype(x)) != (source.shape(y), source.dtype(y)):
             found = " and ".join(f"{n!r} of {source.dtype(n)}{list(source.shape(n) or ())}" for n in (x, y))
             raise InputError(f"{source.name}: state: expected one type and shape for a pair, found {found}")

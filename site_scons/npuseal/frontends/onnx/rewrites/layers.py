@@ -24,6 +24,21 @@ def batch_normalisation(editor: Editor, node: NodeProto) -> bool:
     return True
 
 
+def times_zero(editor: Editor, node: NodeProto) -> bool:
+    """An exporter drops an input that nothing reads, so some models add `0 * rate` to a result."""
+    shape, dtype = editor.shape(node.output[0]), editor.dtype(node.output[0])
+    if shape is None or not dtype.startswith("int") or all(each.any() for _, each in _with_a_constant(editor, node)):
+        return False
+    return editor.replace(node, "Identity", np.zeros(shape, dtype))
+
+
+def plus_zero(editor: Editor, node: NodeProto) -> bool:
+    for name, value in _with_a_constant(editor, node):
+        if not value.any() and editor.shape(name) == editor.shape(node.output[0]) is not None:
+            return editor.replace(node, "Identity", name)
+    return False
+
+
 def fold_bias(editor: Editor, node: NodeProto) -> bool:
     return any(_fold(editor, node, name, np.ones(()), value) for name, value in _with_a_constant(editor, node))
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto
 
 from npuseal.frontends.onnx.editor import Editor
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, attributes_of, input_at, label
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, attributes_of, input_at, kind, label
 from npuseal.graph.model import Shape
 
 MAX_JOINED = 32
@@ -23,6 +23,35 @@ def long_concat(editor: Editor, node: NodeProto) -> bool:
     groups = (node.input[start : start + MAX_JOINED] for start in range(0, len(node.input), MAX_JOINED))
     parts = [editor.add("Concat", *group, **attributes_of(node)) for group in groups]
     return editor.replace(node, "Concat", *parts, **attributes_of(node))
+
+
+def undo_transpose(editor: Editor, node: NodeProto) -> bool:
+    """The layers of a model that was written channels-last then meet, and can be equalised."""
+    first = editor.producer(node.input[0], "Transpose")
+    perms = [attributes_of(each).get("perm") for each in (first, node) if each is not None]
+    if first is None or not all(perms) or np.argsort(perms[0]).tolist() != perms[1]:
+        return False
+    if editor.uses[node.input[0]] == 1:
+        editor.remove(first)
+    return editor.replace(node, "Identity", first.input[0])
+
+
+def activate_before_transpose(editor: Editor, node: NodeProto) -> bool:
+    transpose = editor.sole_producer(node.input[0], "Transpose")
+    settings = [editor.constants.get(name) if name else "" for name in node.input[1:]]
+    if (
+        transpose is None
+        or any(each is None for each in settings)
+        or not (perm := attributes_of(transpose).get("perm"))
+    ):
+        return False
+    if kind(node) == "PRelu":
+        settings = [np.array(settings[0], ndmin=len(perm)).transpose(np.argsort(perm))]
+    editor.remove(transpose)
+    operands = (each for each in settings if each is not None)
+    result = editor.add(node.op_type, transpose.input[0], *operands, name=label(node), **attributes_of(node))
+    editor.add("Transpose", result, out=node.output[0], name=label(transpose), perm=perm)
+    return True
 
 
 def dropout(editor: Editor, node: NodeProto) -> bool:
