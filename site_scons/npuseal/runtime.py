@@ -25,7 +25,8 @@ from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError,
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
-from npuseal.graph.model import Array
+from npuseal.graph.model import Array, Arrays
+from npuseal.graph.state import State
 from npuseal.graph.timeouts import timeouts
 from npuseal.project import Project
 from npuseal.sandbox import Channel
@@ -59,12 +60,15 @@ class Session:
 
     It is a context manager, which closes it. Threads that share it take turns.
 
+    It carries the graph's state from frame to frame, so a frame holds only the other inputs and outputs.
+
     Args:
         verified: The bundle, from `Project.verified`.
         mode: `strict` uses the NPU alone, `cpu` the chip's reference alone, and `hybrid` the NPU until it first fails
             and the reference after that.
         context: Where the runner is started.
         timeout: The seconds that one frame may take. By default it follows the graph's size.
+        carries_state: If False, a frame holds the state too, and the caller carries it.
 
     Attributes:
         graph: The bundle's graph.
@@ -78,13 +82,23 @@ class Session:
 
     """
 
-    def __init__(self, verified: Verified, mode: Mode, context: ExecutionContext, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        verified: Verified,
+        mode: Mode,
+        context: ExecutionContext,
+        timeout: float | None = None,
+        *,
+        carries_state: bool = True,
+    ) -> None:
         if mode not in get_args(Mode):
             raise unknown("mode", mode, get_args(Mode))
         self.graph, self.mode, self.counters = verified.bundle.graph, mode, Counters()
         if self.graph.is_contract and mode != "strict":
             raise InputError(f"{verified.bundle.source}: a bare contract has no CPU path", 'Use mode="strict".')
         self._reference = reference_of(self.graph, verified.bundle.arithmetic)
+        self._state = State(self.graph if carries_state else self.graph.replace(state=()))
+        self._ends = self._state.ends
         self._timeout = timeout or timeouts(self.graph).frame_seconds
         self._runner, self._turn = contextlib.ExitStack(), threading.Lock()
         self._channel: Channel | None = None
@@ -109,9 +123,9 @@ class Session:
             RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
 
         """
-        inputs = dict(zip(self.graph.inputs, ordered, strict=False))
+        inputs = dict(zip(self._ends.inputs, ordered, strict=False))
         if len(inputs | named) != len(ordered) + len(named):
-            raise InputError(f"{self.graph.name}: expected each of {list(self.graph.inputs)} once")
+            raise InputError(f"{self.graph.name}: expected each of {list(self._ends.inputs)} once")
         outputs = tuple(self.run(inputs | named).values())
         return outputs if len(outputs) > 1 else outputs[0]
 
@@ -130,24 +144,12 @@ class Session:
             RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
 
         """
-        graph = self.graph
         self._check(inputs)
         with self._turn:
-            if self._is_closed:
-                raise InputError(f"{graph.name}: this session is closed")
-            if self._channel:
-                with self._latching():
-                    request = b"".join(inputs[name].tobytes() for name in graph.inputs)
-                    reply = _exchange(self._channel, request, graph.frame_bytes(graph.outputs), self._timeout)
-                    self.counters = replace(self.counters, npu_frames=self.counters.npu_frames + 1)
-                    return {name: frames[0].copy() for name, frames in graph.unpack(graph.outputs, reply).items()}
-            if self.mode == "strict":
-                raise RefusedError(f"{graph.name}: the NPU is not tried again: {self.counters.failure}")
-            self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + 1)
-            return self._reference(inputs)
+            return self._state.step(self._compute, inputs)
 
     def run_batch(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        """Compute many frames. On the CPU that is faster than one at a time.
+        """Compute many frames, in order. On the CPU, and with no state, that is faster than one at a time.
 
         Args:
             inputs: As for `run`, but each array has a leading axis of frames.
@@ -164,13 +166,18 @@ class Session:
         if len(counts) != 1 or not (count := counts.pop()):
             raise InputError(f"{self.graph.name}: expected equally many frames of each input, and at least one")
         frames = [{name: each[index] for name, each in inputs.items()} for index in range(count)]
-        if self.mode != "cpu" or self._is_closed:
-            results = list(map(self.run, frames))
-            return {name: np.stack([each[name] for each in results]) for name in self.graph.outputs}
         self._check(frames[0])
         with self._turn:
+            if self.mode != "cpu" or self._is_closed or self.graph.state:
+                results = [self._state.step(self._compute, frame) for frame in frames]
+                return {name: np.stack([each[name] for each in results]) for name in self._ends.outputs}
             self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + count)
             return self._reference.batch({name: np.asarray(each) for name, each in inputs.items()})
+
+    def reset(self) -> None:
+        """Set the graph's state to real zero, as it was at the start. A runner that has failed stays unused."""
+        with self._turn:
+            self._state.reset()
 
     def close(self) -> None:
         """End the runner. Closing a session again does nothing.
@@ -190,10 +197,26 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _compute(self, inputs: Arrays) -> Arrays:
+        """One whole frame. The state is kept here and not in the runner, so that the CPU can go on from it."""
+        graph = self.graph
+        if self._is_closed:
+            raise InputError(f"{graph.name}: this session is closed")
+        if self._channel:
+            with self._latching():
+                request = b"".join(inputs[name].tobytes() for name in graph.inputs)
+                reply = _exchange(self._channel, request, graph.frame_bytes(graph.outputs), self._timeout)
+                self.counters = replace(self.counters, npu_frames=self.counters.npu_frames + 1)
+                return {name: frames[0].copy() for name, frames in graph.unpack(graph.outputs, reply).items()}
+        if self.mode == "strict":
+            raise RefusedError(f"{graph.name}: the NPU is not tried again: {self.counters.failure}")
+        self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + 1)
+        return self._reference(inputs)
+
     def _check(self, inputs: dict[str, Array]) -> None:
-        if set(inputs) != set(self.graph.inputs):
-            raise InputError(f"{self.graph.name}: expected the inputs {list(self.graph.inputs)}, found {list(inputs)}")
-        for tensor in self.graph.select(self.graph.inputs):
+        if set(inputs) != set(self._ends.inputs):
+            raise InputError(f"{self.graph.name}: expected the inputs {list(self._ends.inputs)}, found {list(inputs)}")
+        for tensor in self.graph.select(self._ends.inputs):
             array = inputs[tensor.name]
             if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype or array.shape != tensor.shape:
                 found = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__
@@ -209,7 +232,8 @@ class Session:
         device = context.device(verified.target)
         limits = context.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
         self.counters = replace(self.counters, npu_starts=1)
-        task = vendor.runner_task(bundle.manifest.for_running(bundle.members), "stream", limits)
+        whole_frames = "qualify" if graph.state else "stream"
+        task = vendor.runner_task(bundle.manifest.for_running(bundle.members), whole_frames, limits)
         self._channel = self._runner.enter_context(device.start(task))
         request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
         expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]

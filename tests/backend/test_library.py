@@ -123,7 +123,7 @@ def test_it_exports_its_functions_and_nothing_else(members):
     symbols = parse_elf(members["lib/libnpuseal_erf_mask.so"], "b").symbols
     assert {each.name for each in symbols if each.is_defined and each.name} == {
         f"npuseal_erf_mask_{name}"
-        for name in ("open", "run", "counters", "close", "create", "infer", "stats", "destroy", "message")
+        for name in ("open", "run", "counters", "close", "create", "infer", "reset", "stats", "destroy", "message")
     }
 
 

@@ -95,13 +95,24 @@ def test_a_replay_refuses_anything_else(change, message):
     [
         ("x.raw", bytes(500), "raw frames of 481 bytes"),
         ("x.raw", b"", "found 0 bytes"),
-        ("x.npy", npy(X.astype(float)), "expected uint8, found float64"),
+        ("x.npy", npy(X.astype(int)), "expected uint8, found int64"),
+        ("x.npy", npy(np.full(481, np.nan)), "expected finite numbers"),
         ("-", npy(X.T), "expected shape"),
     ],
 )
 def test_frames_that_do_not_fit_are_named(name, data, message):
     with pytest.raises(InputError, match=message):
         decode_inputs(graph_from(), data, name)
+
+
+def test_floats_are_quantised_and_given_back(run, project):
+    reals = np.float32([[0.5] * 481, [-1] * 480 + [9]])
+    project.write("x.npy", npy(reals))
+    ran = run("stream", "--input", "x.npy", "--output", "y.npy", "--floats")
+    assert "warning: x.npy: x: 1 of 962 values are outside -4 to 3.96875" in ran.stderr
+    found = np.load(project / "y.npy")
+    assert (found.dtype, found[:, 0].tolist(), found[1, -1]) == ("float32", [67 / 128, -108 / 128], 127 / 128)
+    assert "--floats needs" in run("stream", "--output", "y.raw", "--floats", status=2).stderr
 
 
 def test_several_outputs_go_in_an_npz():

@@ -1,4 +1,4 @@
-//! A safe wrapper for the library of the graph erf_mask. For another graph, change the five `link_name`s.
+//! A safe wrapper for the library of the graph erf_mask. For another graph, change the six `link_name`s.
 
 use std::ffi::{c_void, CStr, CString};
 use std::os::{raw::c_char, unix::ffi::OsStrExt};
@@ -41,6 +41,8 @@ extern "C" {
     fn create(options: &Options, handle: &mut *mut c_void) -> i32;
     #[link_name = "npuseal_erf_mask_infer"]
     fn infer(handle: *mut c_void, input: *const u8, input_size: usize, output: *mut u8, output_size: usize) -> i32;
+    #[link_name = "npuseal_erf_mask_reset"]
+    fn reset(handle: *mut c_void) -> i32;
     #[link_name = "npuseal_erf_mask_stats"]
     fn stats(handle: *mut c_void, stats: &mut Stats) -> i32;
     #[link_name = "npuseal_erf_mask_destroy"]
@@ -85,6 +87,12 @@ impl Graph {
     pub fn infer(&mut self, input: &[u8], output: &mut [u8]) -> Result<(), Error> {
         // SAFETY: the library checks both lengths, and the borrows keep the slices apart.
         check(unsafe { infer(self.0, input.as_ptr(), input.len(), output.as_mut_ptr(), output.len()) })
+    }
+
+    /// Starts a new stream: the graph's state, if it has any, is real zero again.
+    pub fn reset(&mut self) -> Result<(), Error> {
+        // SAFETY: the handle is open.
+        check(unsafe { reset(self.0) })
     }
 
     pub fn stats(&mut self) -> Result<Stats, Error> {

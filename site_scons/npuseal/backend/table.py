@@ -5,9 +5,9 @@ from typing import get_args
 
 from npuseal.backend.kernel import float_bits
 from npuseal.backend.kernels import kernel_named
-from npuseal.backend.plan import Plan, PlanTensor, Role, vendor_axis, vendor_order
+from npuseal.backend.plan import Plan, PlanTensor, Role, runner_plan, vendor_axis, vendor_order
 from npuseal.errors import InputError
-from npuseal.graph.model import DType, Quantisation
+from npuseal.graph.model import DType, Graph, Quantisation
 from npuseal.schema import Model
 
 GRAPH_MAGIC = b"NPUSGRF"  # then the layout's version, as one character
@@ -82,6 +82,17 @@ def table_of(plan: Plan, version: int = NEWEST_LAYOUT) -> Table:
     return Table(
         version, tuple(tensor_rows), tuple(step_rows), tuple(words), roles.count("input"), roles.count("output")
     )
+
+
+def runner_table(graph: Graph, version: int = NEWEST_LAYOUT) -> Table:
+    """The graph's ends, and for each pair of state a step that reads the output and writes the input."""
+    table, ends = table_of(runner_plan(graph), version), graph.inputs + graph.outputs
+    words, step_rows = list(table.words), []
+    for x, y in graph.state:
+        fields = {"input count": 1, "output count": 1, "first word": len(words), "kernel": NONE}
+        step_rows.append(tuple(fields[name] for name in table.layout.step_fields))
+        words += [ends.index(y), ends.index(x)]
+    return replace(table, steps=tuple(step_rows), words=tuple(words))
 
 
 def _fields(tensor: PlanTensor) -> dict[str, int]:

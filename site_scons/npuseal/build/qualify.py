@@ -1,6 +1,7 @@
 """Run a build's runner on its vectors. What cannot be run is recorded as such. What can be run must pass."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from npuseal.backend.chip.reference import Reference
 from npuseal.build.build import Build
@@ -9,7 +10,7 @@ from npuseal.bundle.manifest import Qualification
 from npuseal.devices.device import place_of
 from npuseal.errors import RefusedError
 from npuseal.execution import vendor
-from npuseal.execution.qualification import check_results, reference_vectors
+from npuseal.execution.qualification import check_results, check_state, reference_vectors
 from npuseal.execution.settings import VIRTUAL
 from npuseal.graph.user_vectors import Vectors
 
@@ -24,7 +25,7 @@ class Ran:
 
 def run_vectors(build: Build, given: Vectors) -> Ran:
     graph, context, made = build.graph, build.context, build.record(NbgRecord, "nbg.json")
-    reference = build.arithmetic and Reference(graph, build.arithmetic)
+    reference = Reference(graph, build.arithmetic) if build.arithmetic else None
     vectors = reference_vectors(reference, given) if reference else given
     names, unmodelled = vectors.names, build.arithmetic.unmodelled if build.arithmetic else None
     is_simulated = build.options.device == VIRTUAL
@@ -35,9 +36,13 @@ def run_vectors(build: Build, given: Vectors) -> Ran:
         context.require_runnable(build.target, has_sdk=bool(libraries))
     device = vendor.LoggingDevice(context.device(build.target), build.path("logs"))
     members = {"graph.nb": build.read("graph.nb"), "bin/run": build.checked_binary("run"), **libraries}
-    task = vendor.runner_task(members, "qualify", context.limits(graph, len(names)), vectors.inputs)
+    limits = context.limits(graph, len(names))
+
+    def run(mode: str, inputs: bytes, size: int, log: str | None = None) -> bytes:
+        return vendor.run_runner(device, vendor.runner_task(members, mode, limits, inputs), size, log).stdout
+
     try:
-        observed = vendor.run_runner(device, task, len(vectors.expected)).stdout
+        observed = run("qualify", vectors.inputs, len(vectors.expected))
     except vendor.UnknownChipError as error:
         if made.origin != "imported":  # the simulator compiled it, so it could have run it
             raise RefusedError(error.message) from None
@@ -48,6 +53,11 @@ def run_vectors(build: Build, given: Vectors) -> Ran:
         vectors, inner = replace(vectors, expected=checked.expected), checked.inner
     comparison = vendor.require_agreement(device.device, graph, vectors.expected, observed, names)
     qualification = Qualification(
-        ran_on=place_of(device.device), vectors=names, comparison=comparison, unmodelled=unmodelled, inner=inner
+        ran_on=place_of(device.device),
+        vectors=names,
+        comparison=comparison,
+        unmodelled=unmodelled,
+        inner=inner,
+        state_frames=check_state(graph, vectors, partial(run, log="state"), reference) if graph.state else 0,
     )
     return Ran(vectors, qualification, observed, device.records | (build.prober.compiler.records if inner else {}))

@@ -47,6 +47,7 @@ def _graph(bundle: Bundle) -> Facts:
     graph = bundle.graph
     yield from {"inputs": ", ".join(graph.inputs), "outputs": ", ".join(graph.outputs)}.items()
     yield from {"tolerance": str(graph.tolerance), "per_channel": graph.per_channel}.items()
+    yield from ((f"state {x}", f"from {y}") for x, y in graph.state)
     yield from ((f"pin {name}", digest) for name, digest in graph.pins.items())
 
 

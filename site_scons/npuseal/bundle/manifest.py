@@ -37,6 +37,7 @@ class Qualification(Model):
     comparison: Comparison | None = None
     unmodelled: tuple[str, ...] | None = None  # nodes with no rule. None: it was held to the ideal result instead
     inner: tuple[str, ...] = ()  # tensors that were compared too, in a second NBG that shows them
+    state_frames: int = 0  # the length of the stream in which the runner was seen to carry the graph's state
 
     def describe_reference(self) -> str:
         """What the results were compared with, where that is the chip's reference."""
@@ -106,11 +107,13 @@ class Manifest(Claims):
         }
         links = {"interface": "against an interface library with TIM-VX's symbols", "sdk": "against the sealed SDK"}
         is_modelled = self.qualification.ran_on and self.qualification.unmodelled is not None
+        carried = self.qualification.state_frames
         return {
             "NBG": f"version {self.nbg.version:#010x}, product {self.nbg.product:#x}, sha256 {self.nbg.sha256[:16]}",
             "compiled": origins[self.origin],
             "linked": links[self.linked_against] if self.runtime == "timvx" else OPENVX_LINK,
             "run": self.qualification.describe(),
             **({"against": self.qualification.describe_reference()} if is_modelled else {}),
+            **({"state": f"carried rightly through a stream of {carried} frames"} if carried else {}),
             **({"warning": "\n".join(self.warnings)} if self.warnings else {}),
         }

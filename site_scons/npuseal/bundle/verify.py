@@ -143,6 +143,8 @@ def _check_qualification(bundle: Bundle) -> None:
         graph = graph.replace(tolerance=0)
     if claim.ran_on and claim.unmodelled != (bundle.arithmetic and bundle.arithmetic.unmodelled):
         raise RefusedError(f"{bundle.source}: the manifest does not describe arithmetic.json", ALTERED)
+    if bool(claim.state_frames) != bool(claim.ran_on and graph.state):
+        raise RefusedError(f"{bundle.source}: the manifest does not describe its graph's state", ALTERED)
     if bundle.profile and not bundle.profile.fits(graph):
         raise RefusedError(f"{bundle.source}: profile.json names nodes that its graph does not have", ALTERED)
     found = compare(graph, vectors["expected"], vectors["observed"]) if claim.ran_on and claim.vectors else None

@@ -12,7 +12,7 @@ from npuseal.errors import InputError
 from npuseal.execution.run import STANDARD_STREAM, Replayed, RunRequest, run_bundle
 from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.project import Project
-from npuseal.text import format_facts
+from npuseal.text import format_facts, printable
 from npuseal.trust.evidence import Mode
 
 
@@ -23,6 +23,7 @@ from npuseal.trust.evidence import Mode
 @click.option("--frames", type=click.IntRange(1, 1 << 30), help="How many: 1,201 for stream, else 10,000.")
 @click.option("--input", "source", metavar="FILE", help="For stream: .npy, .npz or raw frames; - is standard input.")
 @click.option("--output", metavar="FILE", help="For stream: the same kinds; - is standard output.")
+@click.option("--floats", "as_floats", is_flag=True, help="For stream: write real numbers, in float32, and not codes.")
 @click.option("--pack", type=PATH, help="For stream: record the inputs and outputs in this new file.")
 @click.option("--replay", type=PATH, help="For stream: answer from this pack, and use no device.")
 @click.option("--image", type=PATH, metavar="DIR", help="Run GRAPH as published in this folder.")
@@ -36,6 +37,7 @@ def run(
     frames: int | None,
     source: str | None,
     output: str | None,
+    as_floats: bool,
     pack: Path | None,
     replay: Path | None,
     image: Path | None,
@@ -44,7 +46,8 @@ def run(
     as_json: bool,
 ) -> None:
     """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
-    request = RunRequest(mode, Settings(device=url, sandbox=sandbox), frames, source, output, pack, replay)
+    settings = Settings(device=url, sandbox=sandbox)
+    request = RunRequest(mode, settings, frames, source, output, pack, replay, as_floats, _warn)
     prints_frames = output == STANDARD_STREAM
     if as_json and prints_frames:
         raise InputError("--json and --output - would share standard output")
@@ -72,3 +75,7 @@ def run(
     else:
         facts |= {label: str(name) for label, name in (("output", output), ("pack", pack)) if name}
         click.echo(format_facts(title, facts), err=prints_frames)
+
+
+def _warn(text: str) -> None:
+    click.echo(f"warning: {printable(text)}", err=True)

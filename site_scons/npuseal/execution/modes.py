@@ -18,6 +18,7 @@ from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
+from npuseal.graph.state import State, stream_ends
 from npuseal.graph.vectors import xorshift32
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
@@ -39,6 +40,11 @@ class Runnable:
     @property
     def has_oracle(self) -> bool:
         return not (self.graph.is_contract or self.graph.lacks_weights)
+
+    @cached_property
+    def ends(self) -> Graph:
+        """What a stream's frames hold."""
+        return stream_ends(self.graph)
 
     @cached_property
     def mask(self) -> bytes:
@@ -75,8 +81,9 @@ class Modes:
         return Result(*vendor.qualify(self.logging_device, graph, self.subject.members, names, limits))
 
     def stream(self, inputs: bytes) -> Result:
-        outcome = self._run("stream", inputs, len(inputs) // len(self.subject.mask))
-        return Result(outcome, self._compare(inputs, outcome.stdout))
+        ends = self.subject.ends
+        outcome = self._run("stream", inputs, len(inputs) // ends.frame_bytes(ends.inputs), ends)
+        return Result(outcome, self._compare(inputs, outcome.stdout, carries_state=bool(self.subject.graph.state)))
 
     def soak(self, frames: int) -> Result:
         inputs = self.subject.random_frames(frames)
@@ -93,21 +100,25 @@ class Modes:
         outcome, outputs, numbers = self._run_with_readings("bench", frames, struct.pack("<I", len(table)) + table)
         return Result(outcome, self._compare(inputs, outputs), *readings.judge_bench(numbers, has_cpu_path=bool(table)))
 
-    def _run(self, mode: str, stdin: bytes, frames: int, extra: int = 0) -> Outcome:
-        graph = self.subject.graph
+    def _run(self, mode: str, stdin: bytes, frames: int, graph: Graph, extra: int = 0) -> Outcome:
         task = vendor.runner_task(self.subject.members, mode, self.context.limits(graph, frames), stdin)
         return vendor.run_runner(self.logging_device, task, frames * (graph.frame_bytes(graph.outputs) + extra))
 
     def _run_with_readings(self, mode: str, frames: int, more: bytes = b"") -> tuple[Outcome, bytes, Array]:
-        outcome = self._run(mode, struct.pack("<I", frames) + self.subject.mask + more, frames, READINGS_BYTES)
+        request = struct.pack("<I", frames) + self.subject.mask + more
+        outcome = self._run(mode, request, frames, self.subject.graph, READINGS_BYTES)
         rows = np.frombuffer(outcome.stdout, np.uint8).reshape(frames, -1)
         return outcome, rows[:, :-READINGS_BYTES].tobytes(), rows[:, -READINGS_BYTES:].copy().view("<u8")
 
-    def _compare(self, inputs: bytes, outputs: bytes) -> Comparison | str:
+    def _compare(self, inputs: bytes, outputs: bytes, *, carries_state: bool = False) -> Comparison | str:
         if not self.subject.has_oracle:
             return "NOT COMPARED: there is no oracle"
         graph, reference = self.subject.graph, reference_of(self.subject.graph, self.subject.arithmetic)
-        expected, bound = reference.stream(inputs), reference.error_bound if isinstance(reference, Reference) else 0
+        expected = State(graph).stream(reference, inputs) if carries_state else reference.stream(inputs)
+        bound = reference.error_bound if isinstance(reference, Reference) else 0
+        if carries_state:  # an error in the state grows from frame to frame
+            is_state_exact = isinstance(reference, Reference) and reference.is_state_exact
+            graph, bound = self.subject.ends, bound if is_state_exact else None
         if bound is None and not graph.tolerance and expected != outputs:
             found = compare(graph, expected, outputs).describe().partition(";")[0]
             return f"NOT JUDGED: {found}; later nodes magnify the rounding of one with no rule. See `npuseal trace`"

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from npuseal.backend.chip import coverage
 from npuseal.backend.chip.reference import Reference
 from npuseal.backend.chip.trace import node_errors
@@ -12,10 +14,13 @@ from npuseal.errors import NpusealError, RefusedError
 from npuseal.execution.probes import Probed, Prober
 from npuseal.execution.vendor import WrongResultsError
 from npuseal.graph.comparison import compare
-from npuseal.graph.model import Arrays
+from npuseal.graph.model import Arrays, Graph
+from npuseal.graph.state import State
 from npuseal.graph.user_vectors import Vectors
 
 logger = logging.getLogger(__name__)
+
+STATE_FRAMES = 6
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,32 @@ def check_results(reference: Reference, vectors: Vectors, observed: bytes, probe
             "with tolerance=N.",
         )
     return Checked(expected, inner)
+
+
+def check_state(
+    graph: Graph, vectors: Vectors, run: Callable[[str, bytes, int], bytes], reference: Reference | None
+) -> int:
+    """Stream the first vectors, which the runner must answer as if it were handed the state. Returns how many.
+
+    `run` takes a runner's mode, its input and the size of its output. Raises WrongResultsError.
+    """
+
+    def by_hand(inputs: Arrays) -> Arrays:
+        reply = run("qualify", b"".join(inputs[x].tobytes() for x in graph.inputs), graph.frame_bytes(graph.outputs))
+        return {name: frames[0] for name, frames in graph.unpack(graph.outputs, reply).items()}
+
+    state, given = State(graph), graph.unpack(graph.inputs, vectors.inputs)
+    order = np.arange(STATE_FRAMES) % len(vectors.names)
+    inputs = graph.pack(state.ends.inputs, {name: frames[order] for name, frames in given.items()})
+    # State feeds any rounding back. So where that is not known, only the NBG itself can say what is right.
+    is_exact = reference and all(step.unit.is_exact for step in reference.steps)
+    expected = state.stream(reference if reference and is_exact else by_hand, inputs)
+    comparison = compare(state.ends.replace(tolerance=0), expected, run("stream", inputs, len(expected)))
+    if not comparison.passed:
+        raise WrongResultsError(
+            f"{graph.name} is right on its vectors, but not in a stream that carries state: {comparison.describe()}"
+        )
+    return comparison.frames
 
 
 def _wrong(reference: Reference, reason: str, inputs: Arrays, prober: Callable[[], Prober]) -> WrongResultsError:

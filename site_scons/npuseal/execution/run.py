@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -37,12 +37,16 @@ class RunRequest:
     output: str | None = None  # a file for the outputs; with STANDARD_STREAM, the caller prints them
     pack: Path | None = None
     replay: Path | None = None
+    as_floats: bool = False  # for `output`
+    warn: Callable[[str], None] = logger.warning
 
     def __post_init__(self) -> None:
         if self.mode != "stream" and (self.source or self.output or self.pack or self.replay):
             raise InputError("--input, --output, --pack and --replay are for stream")
         if self.frames and (self.source or self.mode == "qualify"):
             raise InputError("--frames does not go with qualify or --input")
+        if self.as_floats and Path(self.output or "").suffix.lower() not in {".npy", ".npz"}:
+            raise InputError("--floats needs --output with a .npy or .npz file")
         if self.replay and (self.is_live or self.pack):
             raise InputError("--replay does not go with --device or --pack")
 
@@ -91,8 +95,8 @@ def run(
     project: Project, runnable: Runnable, request: RunRequest, folder: Path, root: Path | None = None
 ) -> Ran | Replayed:
     """`folder` takes the evidence. `root` is a root file system for the virtual device, in place of its own."""
-    graph, count = runnable.graph, request.frames or FRAMES.get(request.mode, 0)
-    inputs = _inputs(runnable, request.source, count) if request.mode == "stream" else b""
+    graph, count = runnable.ends, request.frames or FRAMES.get(request.mode, 0)
+    inputs = _inputs(runnable, request, count) if request.mode == "stream" else b""
     frame_files.encode_outputs(graph, b"", request.output or "")  # refuse a name that does not fit before anything runs
     done: Ran | Replayed
     if request.replay:
@@ -127,7 +131,8 @@ def _write_outputs(graph: Graph, outputs: bytes, request: RunRequest) -> bool:
     if not request.output or request.output == STANDARD_STREAM:
         return False
     logger.info("writing the outputs to %s", request.output)
-    files.write(Path(request.output), frame_files.encode_outputs(graph, outputs, request.output))
+    encoded = frame_files.encode_outputs(graph, outputs, request.output, as_floats=request.as_floats)
+    files.write(Path(request.output), encoded)
     return True
 
 
@@ -135,11 +140,11 @@ def _paths(*names: str | Path | None) -> list[Path]:
     return [Path(name) for name in names if name and name != STANDARD_STREAM]
 
 
-def _inputs(runnable: Runnable, source: str | None, count: int) -> bytes:
-    if source is None:
-        return runnable.random_frames(count)
+def _inputs(runnable: Runnable, request: RunRequest, count: int) -> bytes:
+    if (source := request.source) is None:
+        return replace(runnable, graph=runnable.ends).random_frames(count)
     data = sys.stdin.buffer.read() if source == STANDARD_STREAM else files.read(Path(source))
-    return frame_files.decode_inputs(runnable.graph, data, source)
+    return frame_files.decode_inputs(runnable.ends, data, source, request.warn)
 
 
 def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:

@@ -107,7 +107,18 @@ class GraphBuilder:
     ) -> Graph:
         """Return the graph that ends in the tensors `outputs`.
 
-        `state` gives, for an input, the output that feeds it. `tolerance` and `pins` are as in `Graph`.
+        Args:
+            outputs: Names of nodes' outputs, in the order in which a frame holds them.
+            state: For an input's name, the output that feeds it in a stream's next frame.
+            tolerance: As in `Graph`.
+            pins: As in `Graph`.
+
+        Returns:
+            The graph, validated.
+
+        Raises:
+            InputError: An output is unknown, a tensor is unused, or a pair of state does not fit.
+
         """
         fields = {
             "name": self._name,

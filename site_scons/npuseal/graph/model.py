@@ -259,10 +259,11 @@ class Graph(Model):
         )
 
     def describe(self) -> str:
-        """Return a listing for people: its inputs, each node with its results, and its outputs."""
+        """Return a listing for people: its inputs, each node with its results, its outputs and its state."""
         lines = [f"input {tensor.name}: {tensor.describe()}" for tensor in self.select(self.inputs)]
         lines += [f"{n.describe()}: {'; '.join(t.describe() for t in self.select(n.outputs))}" for n in self.nodes]
-        return "\n".join([*lines, *(f"output {name}" for name in self.outputs)])
+        lines += [f"output {name}" for name in self.outputs]
+        return "\n".join([*lines, *(f"state {x} from {y}" for x, y in self.state)])
 
     def locate(self, node: Node) -> str:
         """Return how a message names `node`: its operation, its name and its shapes."""

@@ -115,7 +115,8 @@ def open(  # noqa: A001 - as in gzip.open
                     stages.append(each)
                     continue
                 if (candidate := each.candidate) not in runners:
-                    runners[candidate] = closing.enter_context(runtime.Session(each.verified, mode, context, timeout))
+                    runner = runtime.Session(each.verified, mode, context, timeout, carries_state=False)
+                    runners[candidate] = closing.enter_context(runner)
                 stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[candidate]))
         elif mode != "audit":  # the file as it is, so a batch may have any size
             stages.append(CpuStage(os.fspath(model), source.name, [node.name for node in report.nodes], options))

@@ -134,9 +134,18 @@ class Reference:
             yield codes
 
     def stream(self, packed_inputs: Bytes) -> bytes:
-        """Return the frames that the runner gives for `packed_inputs`."""
+        """Return the frames that the runner gives for `packed_inputs`, which hold any state too."""
         graph = self.graph
         return graph.pack(graph.outputs, self.batch(graph.unpack(graph.inputs, packed_inputs)))
+
+    @property
+    def is_state_exact(self) -> bool:
+        """Whether every node that leads to the graph's state has a rule."""
+        doubtful: set[str] = set()
+        for step in self.steps:
+            if not (step.unit.is_exact and doubtful.isdisjoint(step.inputs)):
+                doubtful.update(each.name for each in step.outputs)
+        return doubtful.isdisjoint(y for _, y in self.graph.state)
 
     @cached_property
     def error_bound(self) -> int | None:

@@ -50,7 +50,7 @@ def with_taps(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, st
             signed = {"dtype": "int8", "zero_point": tensor.zero_point - 128} if tensor.dtype == "uint8" else {}
             taps[name] = rewriter.define(tensor, "tap", **signed)
             rewriter.add(Requantize(), [name], [taps[name]])
-    rewriter.graph = graph.replace(outputs=tuple(taps.values()))
+    rewriter.graph = graph.replace(outputs=tuple(taps.values()), state=())
     return rewriter.finish(), taps
 
 
@@ -75,6 +75,7 @@ def first_nodes(graph: Graph, count: int) -> Graph:
         tensors=tuple(tensor for tensor in graph.tensors if tensor.name in used),
         inputs=tuple(name for name in graph.inputs if name in used),
         outputs=tuple(outputs),
+        state=(),
     )
 
 

@@ -9,6 +9,7 @@ from npuseal.backend.native.render import render
 from npuseal.backend.table import INSTANCES
 from npuseal.bundle.members import library_name, packages_of
 from npuseal.graph.model import MAX_RANK, Graph, Shape, Tensor
+from npuseal.graph.state import stream_ends
 
 HERE = Path(__file__).parent
 INTERFACE_VERSION = 2  # the first had no handles
@@ -22,12 +23,17 @@ class _Port(NamedTuple):
 
 
 def library_header(graph: Graph) -> bytes:
+    ends = stream_ends(graph)
+    frames = {"input": ends.inputs, "output": ends.outputs}
+    if graph.state:
+        frames |= {"whole_input": graph.inputs, "whole_output": graph.outputs}
     return render(
         HERE / "templates/library.h.j2",
         name=graph.name,
         prefix=library_name(graph.name),
         types=(HERE / "src/npuseal_types.h").read_text(),
-        frames={"input": [*_ports(graph.select(graph.inputs))], "output": [*_ports(graph.select(graph.outputs))]},
+        frames={kind: [*_ports(graph.select(names))] for kind, names in frames.items()},
+        state=[(graph.inputs.index(x), graph.outputs.index(y)) for x, y in graph.state],
         has_table=gets_table(graph),
         max_handles=INSTANCES,
     )

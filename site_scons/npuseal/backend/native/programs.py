@@ -17,7 +17,7 @@ from npuseal.backend.lowerings import lower
 from npuseal.backend.native.render import render
 from npuseal.backend.native.sdk import Sdk
 from npuseal.backend.native.toolchain import COMMON_FLAGS, Compiler
-from npuseal.backend.plan import Plan, runner_plan
+from npuseal.backend.plan import Plan
 from npuseal.bundle.libraries import TIM_VX, other_vtables
 from npuseal.bundle.members import library_name
 from npuseal.errors import RefusedError
@@ -42,7 +42,7 @@ PROVABILITY = (
 )
 KEEP_WEIGHTS = "-Wl,--undefined=npuseal_weights"  # policy looks for that table even where no code reads it
 LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug", KEEP_WEIGHTS)
-EXPORTS = ("create", "infer", "stats", "destroy", "message", "open", "run", "counters", "close")
+EXPORTS = ("create", "infer", "reset", "stats", "destroy", "message", "open", "run", "counters", "close")
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
 
 
@@ -149,7 +149,7 @@ class ProgramBuilder:
 
     @property
     def _running_parts(self) -> list[str]:
-        return ["npu", "sha256", "openvx" if self.openvx else "vx"]
+        return ["npu", "state", "sha256", "openvx" if self.openvx else "vx"]
 
     @property
     def _headers(self) -> dict[str, Path]:
@@ -178,7 +178,7 @@ def _runner_source(graph: Graph, nbg: Bytes, table_size: int = 0) -> bytes:
     return _generate(
         "run.cc.j2",
         graph,
-        tables.table_of(runner_plan(graph)),
+        tables.runner_table(graph),
         watchdog=timeouts(graph).frame_seconds,
         weights_size=table_size,
         pin_magic=tables.PIN_MAGIC,

@@ -95,7 +95,7 @@ class Tensors(Rule):
     id = "tensors"
     proves = (
         "The one tensor table is read-only, is read by the code, and equals the plan's in roles, types, shapes, "
-        'scale bits and zero points. With `of = "nbg"`: the inputs and outputs alone.'
+        'scale bits and zero points. With `of = "nbg"`: the inputs and outputs alone, and their pairs of state.'
     )
     cannot_see = "That the code uses the table faithfully. The NBG's own descriptors and qualification test that."
     fix = REBUILD
@@ -117,6 +117,8 @@ class Tensors(Rule):
                     address = place.start + 32 + 4 * len(table.layout.tensor_fields) * index
                     yield Finding(message=f"{tensor.name!r}: {field}: expected {want}, found {have}", address=address)
                     break
+        if self.of == "nbg" and _wiring(table) != _wiring(layout.runner_table(subject.require_graph(), table.version)):
+            yield Finding(message="the pairs of state are not the graph's", address=place.start)
 
 
 def _fields(table: layout.Table, index: int) -> Iterator[tuple[str, object]]:

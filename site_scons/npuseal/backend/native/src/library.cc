@@ -5,9 +5,11 @@
 
 #include <atomic>
 #include <cerrno>
+#include <cstdlib>
 
 #include "lookup.h"
 #include "npu.h"
+#include "state.h"
 #include "status.h"
 
 // Every libGAL has this. It is never called.
@@ -23,6 +25,7 @@ struct Handle {
   bool is_strict, has_npu;
   uint32_t instance;  // while it has the NPU
   void* context;
+  char* frames;  // a whole input frame and then a whole output frame, if the graph has state
   npuseal_stats stats;
 };
 
@@ -90,6 +93,17 @@ npuseal_status run_frame(Handle& handle, const void* input, void* output, size_t
   return run_on_cpu(&handle - handles, input, output, input_size);
 }
 
+// The state is kept outside the driver and changes only after a good frame, so the CPU can always go on from it.
+npuseal_status run_with_state(Handle& handle, const void* input, void* output) {
+  const size_t input_size = npu::frame_bytes(kInput);
+  char *whole_input = handle.frames, *whole_output = whole_input + input_size;
+  state::take(static_cast<const char*>(input), whole_input);
+  if (npuseal_status status = run_frame(handle, whole_input, whole_output, input_size)) return status;
+  state::carry(whole_output, whole_input);
+  state::give(whole_output, static_cast<char*>(output));
+  return NPUSEAL_OK;
+}
+
 // It fills `stats` even when it gives no handle.
 __attribute__((noipa)) npuseal_status create(const npuseal_options* options, Handle** result, npuseal_stats* stats) {
   if (!options || options->mode > NPUSEAL_STRICT) return NPUSEAL_BAD_OPTIONS;
@@ -100,6 +114,14 @@ __attribute__((noipa)) npuseal_status create(const npuseal_options* options, Han
     if (++index == kInstances) return NPUSEAL_TOO_MANY;
   }
   Handle& handle = handles[index];
+  if (state::exists()) {
+    handle.frames = static_cast<char*>(malloc(npu::frame_bytes(kInput) + npu::frame_bytes(kOutput)));
+    if (!handle.frames) {
+      handle.use = Use::kFree;
+      return NPUSEAL_NO_MEMORY;
+    }
+    state::reset(handle.frames);
+  }
   callbacks[index] = options->cpu;
   handle.context = options->context;
   handle.is_strict = options->mode == NPUSEAL_STRICT;
@@ -107,6 +129,7 @@ __attribute__((noipa)) npuseal_status create(const npuseal_options* options, Han
   handle.has_npu = options->mode != NPUSEAL_CPU && !(handle.stats.failure = start_npu(handle, options->folder));
   *stats = handle.stats;
   const bool is_usable = handle.has_npu || !handle.is_strict;
+  if (!is_usable) free(handle.frames);
   handle.use = is_usable ? Use::kIdle : Use::kFree;
   if (!is_usable) return stats->failure;
   *result = &handle;
@@ -138,12 +161,20 @@ extern "C" npuseal_status npuseal_export_create(const npuseal_options* options, 
 extern "C" npuseal_status npuseal_export_infer(Handle* handle, const void* input, size_t input_size, void* output,
                                                size_t output_size) {
   return with(handle, Use::kIdle, [&]() -> npuseal_status {
-    if (!input || !output || input_size != npu::frame_bytes(kInput) || output_size != npu::frame_bytes(kOutput)) {
+    if (!input || !output || input_size != state::frame_bytes(kInput) || output_size != state::frame_bytes(kOutput)) {
       return NPUSEAL_BAD_FRAME;
     }
-    const npuseal_status status = run_frame(*handle, input, output, input_size);
+    const npuseal_status status =
+        state::exists() ? run_with_state(*handle, input, output) : run_frame(*handle, input, output, input_size);
     ++(status ? handle->stats.failed_frames : handle->has_npu ? handle->stats.npu_frames : handle->stats.cpu_frames);
     return status;
+  });
+}
+
+extern "C" npuseal_status npuseal_export_reset(Handle* handle) {
+  return with(handle, Use::kIdle, [&] {
+    state::reset(handle->frames);
+    return NPUSEAL_OK;
   });
 }
 
@@ -161,6 +192,7 @@ extern "C" npuseal_status npuseal_export_destroy(Handle* handle) {
       const DriverLock lock;
       npu::stop(handle->instance);
     }
+    free(handle->frames);
     return NPUSEAL_OK;
   });
 }

@@ -11,6 +11,7 @@
 #include "lookup.h"
 #include "npu.h"
 #include "process.h"
+#include "state.h"
 #include "status.h"
 
 namespace npuseal {
@@ -56,21 +57,39 @@ void begin() {
   disarm_watchdog();
 }
 
-bool read_frame() {
-  const ssize_t count = npu::read_all(STDIN_FILENO, input, input_bytes);
-  if (count != 0 && count != static_cast<ssize_t>(input_bytes)) fail("the input ends in the middle of a frame");
+bool read_frame(char* frame, size_t size) {
+  const ssize_t count = npu::read_all(STDIN_FILENO, frame, size);
+  if (count != 0 && count != static_cast<ssize_t>(size)) fail("the input ends in the middle of a frame");
   return count != 0;
 }
 
-void answer_frame() {
+void infer() {
   arm_watchdog();
   check(npu::infer(kInstance, input, output));
   disarm_watchdog();  // waiting for the caller is no hang
+}
+
+void answer_frame() {
+  infer();
   write_all(results, output, output_bytes);
 }
 
+void qualify() {
+  while (read_frame(input, input_bytes)) answer_frame();
+}
+
+// The only mode that carries state. To the others it is tensors like any other.
 void stream() {
-  while (read_frame()) answer_frame();
+  const size_t request_bytes = state::frame_bytes(kInput), reply_bytes = state::frame_bytes(kOutput);
+  char *request = allocate(request_bytes), *reply = allocate(reply_bytes);
+  state::reset(input);
+  while (read_frame(request, request_bytes)) {
+    state::take(request, input);
+    infer();
+    state::carry(output, input);
+    state::give(output, reply);
+    write_all(results, reply, reply_bytes);
+  }
 }
 
 const char* receive(size_t size) {
@@ -161,10 +180,9 @@ int main(int count, char** arguments) {
   using namespace npuseal;
   const char* mode = count == 2 ? arguments[1] : "";
   const bool is_soak = strcmp(mode, "soak") == 0, is_bench = strcmp(mode, "bench") == 0;
-  if (!is_soak && !is_bench && strcmp(mode, "qualify") != 0 && strcmp(mode, "stream") != 0) {
-    usage("qualify, stream, soak, bench");
-  }
+  const bool is_stream = strcmp(mode, "stream") == 0;
+  if (!is_soak && !is_bench && !is_stream && strcmp(mode, "qualify") != 0) usage("qualify, stream, soak, bench");
   begin();
-  is_soak ? soak() : is_bench ? bench() : stream();
+  is_soak ? soak() : is_bench ? bench() : is_stream ? stream() : qualify();
   _exit(0);
 }

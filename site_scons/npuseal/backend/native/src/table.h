@@ -20,6 +20,7 @@ struct TensorRow {
 };
 
 // From first_word on: the step's input tensors, its output tensors, then its constructor's arguments.
+// In a runner or a library, each step is a pair of state: it reads an output, writes an input, and has no kernel.
 struct StepRow {
   uint32_t input_count, output_count, first_word, kernel;
 };
