@@ -213,7 +213,7 @@ def assert_computes_the_same(placement, model, inputs):
     np.testing.assert_array_equal([values[each.name] for each in model.graph.output], run(model, inputs))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("GRUCell", "Split"))])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith("GRUCell")])
 def test_every_operation_matches_its_onnx_form(case):
     sketch = Sketch()
     graph = sketch.graph(CASES[case](sketch))
@@ -291,7 +291,7 @@ def test_a_part_that_would_make_a_cycle_is_not_placed():
     net = Net()
     first = step(net, "Relu", net.qdq(net.input("x", [481])))
     report = audit(placed(net.model(step(net, "Add", first, step(net, "Cos", first))), FORK), DEFAULTS.target("wave"))
-    assert (report.parts, report.commands) == ([], [])
+    assert (report.parts, len(report.commands)) == ([], 2)
     assert "would make a cycle" in report.bundles[0].reason
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import click
 
+from npuseal.build.options import METHODS, parse_shapes
 from npuseal.cli import json_option, print_json
 from npuseal.cli.models import import_
 from npuseal.cli.options import PATH, trust_option
+from npuseal.frontends import Method
 from npuseal.project import Project
 from npuseal.text import printable
 
@@ -31,20 +33,35 @@ onnx.add_command(import_)
     metavar="FILE",
     help="A bundle to match; repeat it for more. Default: the project's dist/*-TARGET.tar.",
 )
+@click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model first, as an import would.")
+@click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
+@click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @trust_option
 @json_option
-def audit_model(model: Path, target: str, bundles: tuple[Path, ...], trust_file: Path | None, as_json: bool) -> None:
-    """Say of every node whether an approved bundle holds it, one could, or it stays on the CPU."""
-    from npuseal.frontends.onnx.source import OnnxModel
+def audit_model(
+    model: Path,
+    target: str,
+    bundles: tuple[Path, ...],
+    calibrate: Path | None,
+    method: Method,
+    shapes: tuple[str, ...],
+    trust_file: Path | None,
+    as_json: bool,
+) -> None:
+    """Say of every node whether an approved bundle holds it, one could, or it stays on the CPU.
+
+    MODEL is a TFLite or ONNX file.
+    """
     from npuseal.onnx.audit import audit
     from npuseal.onnx.candidates import load_candidates
     from npuseal.onnx.placement import Placement
+    from npuseal.onnx.reading import read
 
     project = Project.here()
     chip = project.target(target)
-    report = audit(
-        Placement(OnnxModel.read(model), load_candidates(project, target, bundles or None, trust_file)), chip
-    )
+    reading = read(model, calibrate, method, parse_shapes(shapes))
+    candidates = load_candidates(project, target, bundles or None, trust_file)
+    report = audit(Placement(reading.quantised, candidates), chip, reading.options)
     if as_json:
         print_json(dataclasses.asdict(report))
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuseal import files
-from npuseal.errors import InputError
+from npuseal.errors import InputError, RefusedError
 from npuseal.frontends import Method
 from npuseal.graph.arrays import format_npz, parse_npz
 from npuseal.graph.model import Arrays, Graph, Shape
@@ -81,8 +81,9 @@ def import_model(
     data = parse_npz(files.read(Path(calibrate)), str(calibrate)) if calibrate else {}
     original = read_model(Path(path), shapes, [*inputs, *outputs], data)
     from npuseal.frontends.onnx import calibration
-    from npuseal.frontends.onnx.part import require_names, take_part
+    from npuseal.frontends.onnx.part import DoesNotFitError, require_names, take_part
     from npuseal.frontends.onnx.quantiser import Quantiser
+    from npuseal.frontends.onnx.regions import ImportOptions, offer_largest_part
     from npuseal.frontends.onnx.runner import nodes_for
     from npuseal.frontends.onnx.samples import samples_of
     from npuseal.frontends.onnx.state import add_state, ends_with_state, with_state
@@ -103,7 +104,12 @@ def import_model(
     else:
         hint = "Give samples of its inputs to quantise it with: --calibrate DATA.npz, or for scons, calibrate=DATA.npz."
         raise InputError(f"{path}: expected a quantised model, found only floats", hint)
-    part = take_part(source, name, inputs, outputs)
+    try:
+        part = take_part(source, name, inputs, outputs)
+    except DoesNotFitError as error:
+        options = ImportOptions(original.names, Path(calibrate) if calibrate else None, method, shapes or {})
+        placeable = source if samples else original  # as a session sees it
+        raise RefusedError(error.message, offer_largest_part(placeable, name, options, inputs, outputs)) from None
     graph = source.with_own_names(run_passes(with_state(part.graph, source.state))).replace(tolerance=tolerance)
     validate(graph)
     if not samples:

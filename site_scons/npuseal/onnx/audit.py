@@ -1,15 +1,14 @@
 """A placement as a report: a verdict on every node, and the way to get more of them onto the NPU."""
 
 import re
-import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind, label
-from npuseal.graph.model import MAX_NODES
+from npuseal.frontends.onnx.regions import ImportOptions
 from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement
 from npuseal.targets.target import Target
@@ -67,7 +66,7 @@ class Audit:
         return "\n".join(lines)
 
 
-def audit(placement: Placement, target: Target) -> Audit:
+def audit(placement: Placement, target: Target, options: ImportOptions | None = None) -> Audit:
     source, verdicts = placement.source, _verdicts(placement, target)
     unused: Verdict = ("folded", "no output needs it, once the shapes are known", None)
     nodes = [NodeReport(label(node), kind(node), "folded", "it gives a constant") for node in source.folded]
@@ -79,7 +78,7 @@ def audit(placement: Placement, target: Target) -> Audit:
         for p in placement.parts.values()
     ]
     counts = {place: sum(node.place == place for node in nodes) for place in get_args(Place)}
-    commands = list(_commands(placement, verdicts))
+    commands = list(_commands(placement, verdicts, options or ImportOptions(source.names)))
     return Audit(source.name, target.name, counts, nodes, parts, list(_bundles(placement)), commands, source.notes)
 
 
@@ -142,39 +141,11 @@ def _bundles(placement: Placement) -> Iterator[BundleReport]:
         )
 
 
-def _commands(placement: Placement, verdicts: dict[int, Verdict]) -> Iterator[str]:
-    """One for each connected region of supported nodes that can be a part just as it is."""
-    model = placement.source.name
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(model).stem).strip("_")[:40] or "part"
-    free = [unit for unit in placement.groups if verdicts[unit][0] == "supported" and unit not in placement.unapproved]
-    for region in _regions(placement, free):
-        groups = [placement.groups[unit] for unit in sorted(region)]
-        tensors = dict.fromkeys(each for group in groups for each in group.tensors.values() if not each.is_constant)
-        made = {name for group in groups for node in group.nodes for name in node.outputs}
-        inputs = [each.name for each in tensors if each.name not in made]
-        outputs = [placement.flow.writes[u][0] for u in sorted(region) if placement.is_needed_outside(u, region)]
-        is_torn = len(tensors) != len(made) + len(set(inputs))  # one tensor, dequantised in two ways
-        if is_torn or len(made) > MAX_NODES or placement.obstacle(region, inputs, outputs):
-            continue
-        inputs = [placement.codes[name] for name in inputs]
-        if all("," not in name and name == name.strip() for name in inputs + outputs):
-            ends = ["--inputs", ",".join(inputs), "--outputs", ",".join(outputs)]
-            yield shlex.join(["npuseal", "onnx", "import", model, "--name", f"{stem}_{min(region)}", *ends])
-
-
-def _regions(placement: Placement, units: list[int]) -> Iterator[set[int]]:
-    unseen, neighbours = set(units), defaultdict(list)
-    for unit in units:
-        for name in placement.groups[unit].tensors:
-            if (producer := placement.flow.producers.get(name, -1)) in unseen:
-                neighbours[unit].append(producer)
-                neighbours[producer].append(unit)
-    for start in units:
-        region, queue = set(), [start]
-        while queue:
-            if (unit := queue.pop()) in unseen:
-                unseen.remove(unit)
-                region.add(unit)
-                queue += neighbours[unit]
-        if region:
-            yield region
+def _commands(placement: Placement, verdicts: dict[int, Verdict], options: ImportOptions) -> Iterator[str]:
+    """One for each region of supported nodes that can be a part just as it is, the largest first."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(placement.source.name).stem).strip("_")[:40] or "part"
+    free = {unit for unit in placement.groups if verdicts[unit][0] == "supported" and unit not in placement.unapproved}
+    for region in sorted(placement.survey.regions(free), key=lambda region: -region.cost):
+        command = placement.survey.command(region, f"{stem}_{region.units[0]}", options)
+        if command and not placement.obstacle(set(region.units), region.inputs, region.outputs):
+            yield command

@@ -14,12 +14,14 @@ from npuseal import runtime
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, label
+from npuseal.frontends import Method
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, UNTRANSLATED, label
 from npuseal.frontends.onnx.source import OnnxModel
-from npuseal.graph.model import Array
+from npuseal.graph.model import Array, Shape
 from npuseal.onnx.audit import Audit, audit
 from npuseal.onnx.candidates import CandidateBundle, load_candidates
 from npuseal.onnx.placement import Placement
+from npuseal.onnx.reading import read
 from npuseal.onnx.stages import CpuStage, PartStage, Ran, cut
 from npuseal.project import Project
 
@@ -87,6 +89,9 @@ def open(  # noqa: A001 - as in gzip.open
     mode: Mode = "cpu",
     device: str = VIRTUAL,
     *,
+    calibrate: File | None = None,
+    method: Method = "minmax",
+    shapes: Mapping[str, Shape] | None = None,
     bundles: Sequence[File] | None = None,
     trust: File | None = None,
     sandbox: str = SANDBOXES[0],
@@ -94,15 +99,21 @@ def open(  # noqa: A001 - as in gzip.open
     options: onnxruntime.SessionOptions | None = None,
     project: Project | None = None,
 ) -> Session:
-    """`bundles` and `trust` are by default the project's. `timeout` is for one frame of one part, in seconds."""
+    """Open a TFLite or ONNX model. `calibrate`, `method` and `shapes` must be those that its parts were imported with.
+
+    `bundles` and `trust` are by default the project's. `timeout` is for one frame of one part, in seconds.
+    """
     if mode not in get_args(Mode):
         raise unknown("mode", mode, get_args(Mode))
     project = project or Project.here()
     chip = project.target(target)
     context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
-    source, paths = OnnxModel.read(Path(model)), None if bundles is None else [Path(each) for each in bundles]
+    reading = read(Path(model), Path(calibrate) if calibrate else None, method, shapes or {})
+    source, paths = reading.quantised, None if bundles is None else [Path(each) for each in bundles]
     placement = Placement(source, load_candidates(project, target, paths, Path(trust) if trust else None))
-    report, options = audit(placement, chip), options or _unfused()
+    report, options = audit(placement, chip, reading.options), options or _unfused()
+    if mode != "audit":
+        _require_translated(source)
     if mode == "strict":
         _require_all_placed(placement, report)
     stages: list[CpuStage | PartStage] = []
@@ -118,9 +129,18 @@ def open(  # noqa: A001 - as in gzip.open
                     runner = runtime.Session(each.verified, mode, context, timeout, carries_state=False)
                     runners[candidate] = closing.enter_context(runner)
                 stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[candidate]))
-        elif mode != "audit":  # the file as it is, so a batch may have any size
-            stages.append(CpuStage(os.fspath(model), source.name, [node.name for node in report.nodes], options))
+        elif mode != "audit":  # an ONNX file as it is, so a batch may have any size
+            original = reading.original
+            whole = os.fspath(model) if type(original) is OnnxModel else original.model.SerializeToString()
+            stages.append(CpuStage(whole, source.name, [node.name for node in report.nodes], options))
         return Session(report, mode, source.inputs, source.outputs, constants, stages, runners, closing.pop_all())
+
+
+def _require_translated(source: OnnxModel) -> None:
+    strangers = {node.op_type: node.doc_string for node in source.nodes if node.domain == UNTRANSLATED}
+    if found := [f"{op} ({reason})" if reason else op for op, reason in sorted(strangers.items())]:
+        hint = "Run the part's bundle with `npuseal.runtime`, and compute the rest in your application."
+        raise RefusedError(f"{source.name}: ONNX Runtime cannot run {', '.join(found)}: there is no translation", hint)
 
 
 def _require_all_placed(placement: Placement, report: Audit) -> None:

@@ -26,6 +26,10 @@ SETTINGS = {
 SCALARS = {"min", "max", "constant_value"}
 # Attributes that a graph does not have, with the value at which they change nothing.
 NEUTRAL = {"ceil_mode": 0, "storage_order": 0, "noop_with_empty_axes": 0, "stash_type": 1}
+RESIZES = (
+    "expected the mode nearest, or linear over height and width to exact sizes, "
+    "with constant settings, no cropping and no antialiasing"
+)
 
 
 def operands_of(node: NodeProto) -> list[str]:
@@ -49,8 +53,11 @@ def translate(source: OnnxModel, node: NodeProto, shapes: list[Shape]) -> tuple[
         }
     neutral = NEUTRAL | ({"alpha": 1, "beta": 1} if op == "Gemm" else {})
     attributes = {key: value for key, value in attributes.items() if neutral.get(key) != value}
-    if op == "Resize":  # a rewrite has left only its height and width to change
-        attributes["sizes"] = attributes.get("sizes", ())[2:]
+    if op == "Resize":  # a rewrite has left only its height and width to change, wherever it could
+        sizes = attributes.pop("sizes", ())
+        if tuple(sizes[:2]) != shapes[0][:2] or attributes.keys() - {"mode", "coordinate_transformation_mode"}:
+            raise FieldError("", RESIZES)
+        attributes["sizes"] = sizes[2:]
     if op.endswith("Pool") and set(attributes.get("dilations", ())) == {1}:
         del attributes["dilations"]
     if (mode := attributes.pop("auto_pad", b"NOTSET")) != b"NOTSET":

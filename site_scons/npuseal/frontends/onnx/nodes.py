@@ -58,6 +58,10 @@ def input_at(node: NodeProto, place: int) -> str:
     return str(node.input[place]) if place < len(node.input) else ""
 
 
+def is_empty(tensor: onnx.TypeProto.Tensor) -> bool:
+    return any(size.HasField("dim_value") and not size.dim_value for size in tensor.shape.dim)
+
+
 def constant_reals(constants: Mapping[str, Array], producers: Mapping[str, NodeProto], name: str) -> Array | None:
     """The values of a constant, which may be the result of a DQ."""
     node = producers.get(name)

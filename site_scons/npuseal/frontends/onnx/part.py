@@ -24,6 +24,10 @@ class Part:
     owners: list[int]  # the places of its nodes among the model's
 
 
+class DoesNotFitError(RefusedError):
+    """Some of the nodes between the ends cannot be imported."""
+
+
 def require_names(source: OnnxModel, names: Sequence[str]) -> None:
     for name in names:
         if name not in source.names:
@@ -76,8 +80,7 @@ def _groups(source: OnnxModel, starts: set[str], outputs: Sequence[str]) -> tupl
     verdicts = dict(reversed(verdicts.items()))
     if refusals := [each for each in verdicts.values() if isinstance(each, Refusal)]:
         title = f"{source.name}: {len(refusals)} of {len(verdicts)} nodes cannot be imported"
-        hint = "Change the model, or choose a part without them with `npuseal import --inputs A,B --outputs C`."
-        raise RefusedError("\n".join([title, *_by_cause(refusals)]), hint)
+        raise DoesNotFitError("\n".join([title, *_by_cause(refusals)]))
     return {place: each for place, each in verdicts.items() if isinstance(each, Group)}, needed
 
 

@@ -11,7 +11,16 @@ from pydantic import ValidationError
 
 from npuseal.frontends.onnx import constants
 from npuseal.frontends.onnx.attributes import SUPPORTED_OPS, operands_of, translate
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, UNTRANSLATED, attributes_of, constant_reals, kind, label
+from npuseal.frontends.onnx.nodes import (
+    DEQUANTISE,
+    QUANTISE,
+    UNTRANSLATED,
+    attributes_of,
+    constant_reals,
+    is_empty,
+    kind,
+    label,
+)
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Node, Shape, Tensor
@@ -20,8 +29,11 @@ from npuseal.graph.validate import check_node, check_tensor
 from npuseal.schema import explain, field_path
 
 ADVICE = {
+    "BatchNormalization": "it is taken only as it is after training, with constant statistics and one output",
+    "Dropout": "it is taken only as it is after training, when nothing reads its mask",
+    "ScatterND": "it is taken only with constant indices and no reduction",
     "GRU": "only its usual form is taken: constant weights, a fixed length, no clip and the default activations",
-    "LSTM": "only its usual form is taken: constant weights, a fixed length, no peepholes and the default activations",
+    "LSTM": "only its usual form is taken: constant weights, a fixed length, no clip and the default activations",
 }
 
 
@@ -61,6 +73,12 @@ class QdqConverter:
         if kind(node) not in SUPPORTED_OPS:
             given = node.doc_string if node.domain == UNTRANSLATED else ADVICE.get(kind(node))
             self.reasons.append(given or "npuseal has no such operation")
+            return
+        if any(is_empty(source.types[name]) for name in (*operands_of(node), *node.output) if name in source.types):
+            self.reasons.append("empty tensors are not supported")
+            return
+        if (dtype := source.dtype(node.input[0])) in {"int32", "int64", "bool"}:
+            self.reasons.append(f"it works on {dtype}, and a graph only on real numbers")
             return
         results = node.output if kind(node) == "Split" else node.output[:1]
         self.reasons += [f"its output {name!r} is not supported" for name in node.output[len(results) :] if name]

@@ -94,6 +94,12 @@ class OnnxModel:
 
     def origin(self, name: str) -> str:
         """A value has up to three names: before its Q, as codes, and after its DQ. This is the first."""
+        if (
+            (node := self.producer(name, "Cast"))
+            and self.dtype(name) == "int32"
+            and self.producer(node.input[0], "ArgMax")
+        ):
+            return str(node.input[0])  # a graph's indices are int32 already
         for op in (DEQUANTISE, QUANTISE):
             if (node := self.producer(name, op)) is not None:
                 name = node.input[0]

@@ -15,6 +15,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from npuseal.frontends.onnx.nodes import UNTRANSLATED
 from npuseal.frontends.onnx.source import OPSET, STATE
 from npuseal.frontends.tflite.builder import Builder, UnsupportedError
+from npuseal.frontends.tflite.indices import INDEX_OPERATORS
 from npuseal.frontends.tflite.model import Operator, Tensor
 from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
 from npuseal.frontends.tflite.reader import NUMPY_TYPES, read
@@ -32,13 +33,17 @@ def translate(data: bytes, source: str) -> ModelProto:
     """
     model = read(data, source)
     builder, state = Builder(model.tensors), State()
-    known = OPERATORS | {
-        "CALL_ONCE": state.call_once,
-        "VAR_HANDLE": state.handle,
-        "READ_VARIABLE": state.read,
-        "ASSIGN_VARIABLE": state.assign,
-        "UNIDIRECTIONAL_SEQUENCE_LSTM": state.lstm,
-    }
+    known = (
+        OPERATORS
+        | INDEX_OPERATORS
+        | {
+            "CALL_ONCE": state.call_once,
+            "VAR_HANDLE": state.handle,
+            "READ_VARIABLE": state.read,
+            "ASSIGN_VARIABLE": state.assign,
+            "UNIDIRECTIONAL_SEQUENCE_LSTM": state.lstm,
+        }
+    )
     translations = [_nodes_of(builder, each, CUSTOM_OPERATORS if each.is_custom else known) for each in model.operators]
     pairs = {}
     for variable, first in state.first.items():

@@ -9,6 +9,8 @@ from npuseal.frontends.onnx.editor import Editor
 from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind, label
 from npuseal.graph.model import Array
 
+MAX_POWER = 64
+
 
 def batch_normalisation(editor: Editor, node: NodeProto) -> bool:
     """Folded into the layer before it, or else a Mul and an Add."""
@@ -109,13 +111,24 @@ def matmul_and_bias(editor: Editor, node: NodeProto) -> bool:
     return False
 
 
+def flat_gemm(editor: Editor, node: NodeProto) -> bool:
+    """The newest Gemm takes data with any number of axes."""
+    shape, result, attributes = editor.shape(node.input[0]), editor.shape(node.output[0]), attributes_of(node)
+    bias = editor.shape(input_at(node, 2)) or ()
+    if not shape or len(shape) == 2 or not result or attributes.get("transA") or len(bias) > 1:
+        return False
+    rows = editor.reshape(node.input[0], (math.prod(shape[:-1]), shape[-1]))
+    editor.reshape(editor.add("Gemm", rows, *node.input[1:], name=label(node), **attributes), result, node.output[0])
+    return True
+
+
 def plain_gemm(editor: Editor, node: NodeProto) -> bool:
     """A graph's Gemm has constant weights, a bias for each column, and no factors."""
     attributes, (a, b, c) = attributes_of(node), (input_at(node, place) for place in range(3))
     alpha, beta, shape = attributes.get("alpha", 1), attributes.get("beta", 1), editor.shape(node.output[0])
     bias, has_weights = editor.reals(c), editor.reals(b) is not None
     is_plain = not c or (bias is not None and shape and bias.shape == shape[1:] and beta == 1)
-    if not shape or (is_plain and has_weights and alpha == 1 and not attributes.get("transA")):
+    if not shape or len(shape) != 2 or (is_plain and has_weights and alpha == 1 and not attributes.get("transA")):
         return False
     scalar, transposes = np.dtype(editor.dtype(a)).type, attributes.get("transB", 0)
     a = editor.add("Transpose", a) if attributes.get("transA") else a
@@ -161,12 +174,28 @@ def divide_by_constant(editor: Editor, node: NodeProto) -> bool:
 
 
 def simple_power(editor: Editor, node: NodeProto) -> bool:
-    x, exponent = node.input[0], editor.constants.get(node.input[1])
-    if exponent is None or exponent.size != 1 or editor.shape(x) != editor.shape(node.output[0]):
+    """A whole power is multiplied out, since a graph's Pow is not defined for a negative base."""
+    x, exponent, dtype = node.input[0], editor.reals(node.input[1]), editor.dtype(node.input[0])
+    if exponent is None or not exponent.size or not dtype.startswith("float"):
         return False
-    if exponent.item() == 2:
-        return editor.replace(node, "Mul", x, x)
-    return exponent.item() in {0.5, 1} and editor.replace(node, "Identity" if exponent.item() == 1 else "Sqrt", x)
+    if exponent.dtype != dtype:
+        return editor.replace(node, "Pow", x, exponent.astype(dtype))
+    power = float(f"{exponent.item(0):.6g}")  # a DQ leaves it a little off
+    if (exponent != exponent.item(0)).any() or editor.shape(x) != editor.shape(node.output[0]):
+        return False
+    if power in {0.5, 1}:
+        return editor.replace(node, "Identity" if power == 1 else "Sqrt", x)
+    if not power.is_integer() or not 0 < abs(power) <= MAX_POWER:
+        return False
+    product = _power(editor, x, int(abs(power)), node.output[0] if power > 1 else "")
+    return power > 1 or editor.replace(node, "Div", np.ones((), dtype), product)
+
+
+def _power(editor: Editor, x: str, power: int, out: str = "") -> str:
+    if power == 1:
+        return x
+    factor = _power(editor, x, power - 1 if power % 2 else power // 2)
+    return editor.add("Mul", factor, x if power % 2 else factor, out=out)
 
 
 def in_pairs(editor: Editor, node: NodeProto) -> bool:

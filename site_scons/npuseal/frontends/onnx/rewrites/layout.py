@@ -7,10 +7,25 @@ import numpy as np
 from onnx import NodeProto
 
 from npuseal.frontends.onnx.editor import Editor
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, attributes_of, input_at, kind, label
+from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, attributes_of, input_at, is_empty, kind, label
 from npuseal.graph.model import Shape
 
 MAX_JOINED = 32
+
+
+def first_result(editor: Editor, node: NodeProto) -> bool:
+    """Exporters keep results that only training needs, such as a MaxPool's indices."""
+    if len(node.output) == 1 or any(editor.uses[name] for name in node.output[1:]):
+        return False
+    attributes = {key: value for key, value in attributes_of(node).items() if key != "storage_order"}
+    editor.add(node.op_type, *node.input, out=node.output[0], name=label(node), **attributes)
+    return True
+
+
+def empty_parts(editor: Editor, node: NodeProto) -> bool:
+    empty = {name for name in node.input if name in editor.types and is_empty(editor.types[name].tensor_type)}
+    parts = [name for name in node.input if name not in empty and 0 not in (editor.shape(name) or ())]
+    return 0 < len(parts) < len(node.input) and editor.replace(node, "Concat", *parts, **attributes_of(node))
 
 
 def lone_concat(editor: Editor, node: NodeProto) -> bool:
@@ -80,6 +95,26 @@ def plain_pad(editor: Editor, node: NodeProto) -> bool:
     return editor.replace(node, "Pad", x, np.maximum(pads, 0).ravel(), *node.input[2:3], **attributes_of(node))
 
 
+def wrapping_pad(editor: Editor, node: NodeProto) -> bool:
+    x, amounts, shape = node.input[0], editor.constants.get(node.input[1]), editor.shape(node.input[0])
+    if attributes_of(node).get("mode") != b"wrap" or amounts is None or not shape or input_at(node, 3):
+        return False
+    for axis, (size, before, after) in enumerate(zip(shape, *amounts.reshape(2, -1), strict=True)):
+        x = editor.add("Gather", x, np.arange(-before, size + after) % size, axis=axis) if before or after else x
+    return editor.replace(node, "Identity", x)
+
+
+def plain_blocks(editor: Editor, node: NodeProto) -> bool:
+    """A SpaceToDepth in the mode `CRD` has the same channels in another order."""
+    attributes, shape = attributes_of(node), editor.shape(node.input[0])
+    if not shape or (mode := attributes.pop("mode", None)) is None:
+        return False
+    if mode == b"DCR":
+        return editor.replace(node, "SpaceToDepth", node.input[0], **attributes)
+    order = np.arange(shape[1] * attributes["blocksize"] ** 2).reshape(-1, shape[1]).T.ravel()
+    return editor.replace(node, "Gather", editor.add("SpaceToDepth", node.input[0], **attributes), order, axis=1)
+
+
 def expand_as_tile(editor: Editor, node: NodeProto) -> bool:
     shape, result = editor.shape(node.input[0]), editor.shape(node.output[0])
     if shape is None or not result:
@@ -98,8 +133,9 @@ def forward_slice(editor: Editor, node: NodeProto) -> bool:
     starts, ends, axes, steps = (list(map(int, editor.constants.get(name, ()))) for name in given)
     if min(steps) > 0:
         return False
-    for axis, *cut in zip(axes or range(len(starts)), starts, ends, steps, strict=True):
-        x = editor.add("Gather", x, np.arange(shape[axis])[slice(*cut)], axis=axis)
+    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps, strict=True):
+        first = max(start, -shape[axis])  # from before the beginning ONNX takes the first value, and Python none
+        x = editor.add("Gather", x, np.arange(shape[axis])[first:end:step], axis=axis)
     return editor.replace(node, "Identity", x)
 
 
@@ -166,6 +202,19 @@ def scatter_as_concat(editor: Editor, node: NodeProto) -> bool:
         return False
     filling = editor.reshape(updates, (*map(len, box), *shape[len(box) :]))
     return editor.replace(node, "Identity", _filled(editor, data, shape, box, filling))
+
+
+def scatter_as_gather(editor: Editor, node: NodeProto) -> bool:
+    """Any other constant indices choose among the old rows and the new."""
+    (data, _, updates), indices, shape = node.input, editor.constants.get(node.input[1]), editor.shape(node.input[0])
+    if indices is None or not indices.size or not shape or attributes_of(node).get("reduction", b"none") != b"none":
+        return False
+    outer, row = shape[: indices.shape[-1]], math.prod(shape[indices.shape[-1] :])
+    places, chosen = indices.reshape(-1, len(outer)), np.arange(math.prod(outer)).reshape(outer)
+    chosen[tuple(places.T)] = chosen.size + np.arange(len(places))
+    rows = editor.reshape(data, (chosen.size, row)), editor.reshape(updates, (len(places), row))
+    editor.reshape(editor.add("Gather", editor.add("Concat", *rows, axis=0), chosen.ravel()), shape, node.output[0])
+    return True
 
 
 def _filled(editor: Editor, data: str, shape: Shape, box: list[range], filling: str, axis: int = 0) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto
 
 from npuseal.frontends.onnx.editor import Editor
-from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind
+from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind, label
 from npuseal.graph.model import Array
 
 GATES = {"LSTM": 4, "GRU": 3}
@@ -25,6 +25,7 @@ class Cell:
     recurrent: list[Array]
     biases: list[Array]
     recurrent_biases: list[Array]
+    peepholes: list[Array]
 
     def gate(self, number: int, x: str, state: str | None) -> str:
         """Each gate has a Gemm of its own, since their weights and their sums differ in size."""
@@ -36,11 +37,17 @@ class Cell:
 
     def lstm(self, x: str, hidden: str | None, cell: str | None) -> tuple[str, str]:
         add = self.editor.add
-        entry, output = (add("Sigmoid", self.gate(number, x, hidden)) for number in (0, 1))
-        new = add("Mul", entry, add("Tanh", self.gate(3, x, hidden)))
+
+        def share(number: int, seen: str | None) -> str:
+            total = self.gate(number, x, hidden)
+            if seen and self.peepholes:
+                total = add("Add", total, add("Mul", seen, self.peepholes[number]))
+            return add("Sigmoid", total)
+
+        new = add("Mul", share(0, cell), add("Tanh", self.gate(3, x, hidden)))
         if cell is not None:
-            new = add("Add", add("Mul", add("Sigmoid", self.gate(2, x, hidden)), cell), new)
-        return add("Mul", output, add("Tanh", new)), new
+            new = add("Add", add("Mul", share(2, cell), cell), new)
+        return add("Mul", share(1, new), add("Tanh", new)), new
 
     def gru(self, x: str, hidden: str | None, *, resets_last: bool) -> str:
         add = self.editor.add
@@ -57,15 +64,33 @@ class Cell:
         return add("Add", new, add("Mul", update, add("Sub", hidden, new)))
 
 
+def steps_first(editor: Editor, node: NodeProto) -> bool:
+    """With `layout`, the batch is the first axis of the data, the states and the results."""
+    attributes, inputs = attributes_of(node), list(node.input)
+    if not attributes.pop("layout", 0):
+        return False
+    for place in (each for each in (0, 5, 6) if input_at(node, each)):
+        inputs[place] = editor.add("Transpose", inputs[place], perm=[1, 0, 2])
+    results = [editor.name(f"{name}/steps_first") if editor.uses[name] else "" for name in node.output]
+    editor.uses.update(filter(None, results))
+    editor.add(node.op_type, *inputs, out=results, name=label(node), **attributes)
+    for place, (result, name) in enumerate(zip(results, node.output, strict=True)):
+        if result:
+            editor.add("Transpose", result, perm=[1, 0, 2] if place else [2, 0, 1, 3], out=name)
+    return True
+
+
 def unroll(editor: Editor, node: NodeProto) -> bool:
     attributes, op, shape = attributes_of(node), kind(node), editor.shape(node.input[0])
-    weights, recurrent, biases, lengths = (editor.reals(input_at(node, place)) for place in (1, 2, 3, 4))
-    if not shape or weights is None or recurrent is None or (input_at(node, 3) and biases is None):
+    given = {place: editor.reals(input_at(node, place)) for place in (1, 2, 3, 4, 7)}
+    weights, recurrent, biases, lengths, peepholes = given.values()
+    is_computed = any(input_at(node, place) and values is None for place, values in given.items())
+    if not shape or weights is None or recurrent is None or is_computed:
         return False
     (steps, batch, _), units, directions = shape, recurrent.shape[-1], len(weights)
     is_usual = attributes.get("activations", ACTIVATIONS[op] * directions) == ACTIVATIONS[op] * directions
-    is_whole = not input_at(node, 4) or (lengths is not None and (lengths == steps).all())
-    if not (is_usual and is_whole) or input_at(node, 7) or any(map(attributes.get, ("clip", "input_forget", "layout"))):
+    is_whole = lengths is None or (lengths == steps).all()
+    if not (is_usual and is_whole) or any(map(attributes.get, ("clip", "input_forget"))):
         return False
     biases = np.zeros((directions, 2 * GATES[op] * units), weights.dtype) if biases is None else biases
     frames = [
@@ -75,7 +100,9 @@ def unroll(editor: Editor, node: NodeProto) -> bool:
     sequences, finals = [], []
     for direction in range(directions):
         parts = weights[direction], recurrent[direction], *np.split(biases[direction], 2)
-        cell = Cell(editor, *(np.split(each, GATES[op]) for each in parts))
+        rows = [np.split(each, GATES[op]) for each in parts]
+        rows.append([] if peepholes is None else np.split(peepholes[direction], 3))
+        cell = Cell(editor, *rows)
         hidden, memory = (_initial(editor, input_at(node, place), direction, (batch, units)) for place in (5, 6))
         order = 1 if direction == 0 and attributes.get("direction") != b"reverse" else -1
         outputs = []

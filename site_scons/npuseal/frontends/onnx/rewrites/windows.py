@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from npuseal.frontends.onnx.editor import Editor
 from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind, label
-from npuseal.graph.model import Array
+from npuseal.graph.model import Array, Shape
 
 # Each is a sum: what is done to the values before it, and to the sum after it.
 SUMS = {
@@ -23,6 +23,8 @@ def ceiling_as_padding(editor: Editor, node: NodeProto) -> bool:
     attributes, shape, result = attributes_of(node), editor.shape(node.input[0]), editor.shape(node.output[0])
     if not attributes.pop("ceil_mode", 0) or not shape or not result or set(attributes.get("dilations", [1])) != {1}:
         return False
+    if attributes.get("auto_pad") == b"VALID":
+        del attributes["auto_pad"]
     if attributes.get("auto_pad", b"NOTSET") != b"NOTSET":  # it has decided the size already
         return editor.replace(node, node.op_type, node.input[0], **attributes)
     sizes, kernel = np.array(shape[2:]), np.array(attributes["kernel_shape"])
@@ -35,6 +37,30 @@ def ceiling_as_padding(editor: Editor, node: NodeProto) -> bool:
     counted = {"count_include_pad": 0} if kind(node) == "AveragePool" and (needed > after).any() else {}
     pads = {"pads": [*before.tolist(), *needed.tolist()]}
     return editor.replace(node, node.op_type, node.input[0], **attributes | counted | pads)
+
+
+def transposed_padding(editor: Editor, node: NodeProto) -> bool:
+    """A ConvTranspose may give the size of its result, or ask for its input's times the strides, in place of pads."""
+    attributes, shape, weights = attributes_of(node), editor.shape(node.input[0]), editor.shape(node.input[1])
+    mode, wanted = attributes.pop("auto_pad", b"NOTSET"), attributes.pop("output_shape", None)
+    if not shape or not weights or not (wanted or mode.startswith(b"SAME")):
+        return False
+    sizes, strides, more = np.array(shape[2:]), attributes.get("strides", 1), attributes.get("output_padding", 0)
+    whole = (sizes - 1) * strides + (np.array(weights[2:]) - 1) * attributes.get("dilations", 1) + 1 + more
+    spare = whole - (wanted[-len(sizes) :] if wanted else np.minimum(sizes * strides, whole))
+    cut = np.maximum(spare, 0)
+    halves = [cut // 2, cut - cut // 2][:: 1 if mode == b"SAME_UPPER" else -1]
+    attributes |= {"pads": np.concatenate(halves).tolist(), "output_padding": (more + cut - spare).tolist()}
+    return editor.replace(node, "ConvTranspose", *node.input, **attributes)
+
+
+def no_reduction(editor: Editor, node: NodeProto) -> bool:
+    attributes, axes = attributes_of(node), editor.constants.get(input_at(node, 1))
+    if not attributes.pop("noop_with_empty_axes", 0) or (input_at(node, 1) and axes is None):
+        return False
+    if axes is None or not axes.size:
+        return editor.replace(node, "Identity", node.input[0])
+    return editor.replace(node, node.op_type, *node.input, **attributes)
 
 
 def global_maximum(editor: Editor, node: NodeProto) -> bool:
@@ -65,35 +91,65 @@ def reduction_as_sum(editor: Editor, node: NodeProto) -> bool:
     return editor.replace(node, after, editor.add("ReduceSum", terms, *node.input[1:], **attributes_of(node)))
 
 
-def plain_resize(editor: Editor, node: NodeProto) -> bool:
-    """A graph's Resize is given its sizes, and its `nearest` only repeats. Any other `nearest` is Gathers."""
+def nearest_resize(editor: Editor, node: NodeProto) -> bool:
+    """A graph's `nearest` only repeats rows and columns. Any other is Gathers."""
     attributes, shape, result = attributes_of(node), editor.shape(node.input[0]), editor.shape(node.output[0])
-    mode, places = attributes.get("mode", b"nearest"), attributes.get("coordinate_transformation_mode", b"half_pixel")
-    is_stretched = attributes.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-    if not shape or not result or "axes" in attributes or not is_stretched:
+    is_nearest = attributes.get("mode", b"nearest") == b"nearest"
+    if not is_nearest or not shape or not result or (factors := _factors(editor, node, shape, result)) is None:
         return False
-    given = editor.constants.get(input_at(node, 2), np.empty(0))
-    factors = given.astype(np.float64) if given.size else np.divide(result, shape)
-    if mode == b"nearest":
-        found = (_nearest(attributes, *axis) for axis in zip(shape, result, factors, strict=True))
-        if len(indices := [each for each in found if each is not None]) < len(shape):
-            return False
-        repeated = (np.arange(old).repeat(new // old) for old, new in zip(shape, result, strict=True))
-        if not (all(map(np.array_equal, indices, repeated)) and len(shape) == 4 and shape[:2] == result[:2]):
-            name = node.input[0]
-            for axis, each in enumerate(indices):
-                if not np.array_equal(each, np.arange(shape[axis])):
-                    name = editor.add("Gather", name, each, axis=axis)
-            return editor.replace(node, "Identity", name)
-        plain = {"mode": "nearest"}
-    else:
-        is_whole = np.allclose(factors * shape, result) and shape[:2] == result[:2] and not attributes.get("antialias")
-        if mode != b"linear" or not is_whole or (places == b"pytorch_half_pixel" and min(result[2:]) == 1):
-            return False
-        plain = {"mode": "linear", "coordinate_transformation_mode": places.decode().removeprefix("pytorch_")}
-    if attributes.keys() == plain.keys() and input_at(node, 3) and not places.startswith(b"pytorch_"):
+    found = (_nearest(attributes, *axis) for axis in zip(shape, result, factors, strict=True))
+    if len(indices := [each for each in found if each is not None]) < len(shape):
         return False
-    return editor.replace(node, "Resize", node.input[0], "", "", np.array(result, np.int64), **plain)
+    repeated = (np.arange(old).repeat(new // old) for old, new in zip(shape, result, strict=True))
+    if all(map(np.array_equal, indices, repeated)) and len(shape) == 4 and shape[:2] == result[:2]:
+        return _to_sizes(editor, node, result, mode=b"nearest")
+    name = node.input[0]
+    for axis, each in enumerate(indices):
+        if not np.array_equal(each, np.arange(shape[axis])):
+            name = editor.add("Gather", name, each, axis=axis)
+    return editor.replace(node, "Identity", name)
+
+
+def linear_resize(editor: Editor, node: NodeProto) -> bool:
+    """A graph's `linear` changes an image's height and width, by just the ratios of their sizes."""
+    attributes, shape, result = attributes_of(node), editor.shape(node.input[0]), editor.shape(node.output[0])
+    is_linear = attributes.get("mode") == b"linear"
+    if not is_linear or not shape or not result or (factors := _factors(editor, node, shape, result)) is None:
+        return False
+    places = attributes.get("coordinate_transformation_mode", b"half_pixel")
+    is_blurred = attributes.get("antialias") and factors.min() < 1
+    is_point = places == b"pytorch_half_pixel" and any(new == 1 < old for old, new in zip(shape, result, strict=True))
+    if not np.allclose(factors * shape, result) or shape[:2] != result[:2] or is_blurred or is_point:
+        return False
+    plain = {"mode": b"linear", "coordinate_transformation_mode": b"half_pixel" if b"half_pixel" in places else places}
+    if len(shape) != 3:
+        return _to_sizes(editor, node, result, **plain)
+    image, sizes = editor.reshape(node.input[0], (*shape, 1)), np.array([*result, 1], np.int64)
+    editor.reshape(editor.add("Resize", image, "", "", sizes, name=label(node), **plain), result, node.output[0])
+    return True
+
+
+def _to_sizes(editor: Editor, node: NodeProto, sizes: Shape, **attributes: bytes) -> bool:
+    is_done = attributes_of(node) == attributes and input_at(node, 3)
+    return not is_done and editor.replace(
+        node, "Resize", node.input[0], "", "", np.array(sizes, np.int64), **attributes
+    )
+
+
+def _factors(editor: Editor, node: NodeProto, shape: Shape, result: Shape) -> Array | None:
+    """For every axis. They may be other than the ratios of the sizes, which are rounded."""
+    attributes, factors = attributes_of(node), np.divide(result, shape)
+    axes, policy = attributes.get("axes", range(len(shape))), attributes.get("keep_aspect_ratio_policy", b"stretch")
+    scales, sizes = (editor.constants.get(input_at(node, place)) for place in (2, 3))
+    if attributes.get("coordinate_transformation_mode", b"").startswith(b"tf_"):
+        return None
+    if scales is not None and scales.size:
+        factors[axes] = scales
+    elif sizes is None:
+        return None
+    elif policy != b"stretch":
+        factors[axes] = (min if policy == b"not_larger" else max)(sizes / np.take(shape, axes))
+    return np.asarray(factors)
 
 
 def _nearest(attributes: dict[str, bytes], old: int, new: int, factor: float) -> Array | None:
@@ -101,6 +157,7 @@ def _nearest(attributes: dict[str, bytes], old: int, new: int, factor: float) ->
     places, centred = np.arange(new), (np.arange(new) + 0.5) / factor - 0.5
     origins = {
         b"half_pixel": centred,
+        b"half_pixel_symmetric": centred + (old - new / factor) / 2,
         b"pytorch_half_pixel": centred * (new > 1),
         b"asymmetric": places / factor,
         b"align_corners": places * (old - 1) / max(new - 1, 1),
