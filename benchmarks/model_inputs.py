@@ -19,7 +19,9 @@ SPEECH = "usr/share/pocketsphinx/test/data/librivox"
 Source = Callable[[Path, int, int], Array]
 
 
-def pictures(height: int, width: int, low: float, high: float, names=PHOTOGRAPHS, *, planes: bool = False) -> Source:
+def pictures(
+    height: int, width: int, low: float, high: float, names: tuple[str, ...] = PHOTOGRAPHS, *, planes: bool = False
+) -> Source:
     """Random crops."""
 
     def make(data: Path, count: int, seed: int) -> Array:
@@ -71,8 +73,17 @@ def spectrum(frames: Array) -> Array:
 class Recipe:
     source: Source
     calibrated: str = ""  # the input's name, if the model is a float one
-    method: str = "minmax"
+    options: tuple[str, ...] = ()
     state: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, Array] = field(default_factory=dict)  # inputs that ONNX Runtime wants all the same
+    seals: bool = True
+
+    def arguments(self, data: Path, folder: Path) -> list[str]:
+        """For scons. The samples are saved in `folder`."""
+        if not self.calibrated:
+            return []
+        np.savez(folder / "samples.npz", **{self.calibrated: self.source(data, 400 if self.state else 24, 0)})
+        return [f"calibrate={folder / 'samples.npz'}", *(f"state.{x}={y}" for x, y in self.state.items())]
 
 
 CACHES = {f"{each}_cache": f"{each}_cache_out" for each in ("conv", "tra", "inter")}
@@ -84,14 +95,23 @@ MODELS = {
     "okay_nabu.tflite": Recipe(noise((1, 3, 40), 13, 6)),
     "resnet8.tflite": Recipe(pictures(32, 32, 0, 255)),
     "mnv1_025_128.tflite": Recipe(pictures(128, 128, -1, 1)),
-    "mnv2_ptq.tflite": Recipe(pictures(224, 224, -1, 1)),
+    "mnv2_ptq.tflite": Recipe(pictures(224, 224, -1, 1), options=("per_channel=nn",)),
     "dtln_int8.tflite": Recipe(speech(512, 128, magnitudes)),
     "mp_face_landmark.tflite": Recipe(pictures(192, 192, 0, 1, FACES), "input_1"),
-    "mp_selfie.tflite": Recipe(pictures(256, 256, 0, 1, FACES), "input_1"),
+    "mp_selfie.tflite": Recipe(pictures(256, 256, 0, 1, FACES), "input_1", ("method=percentile",)),
     "yunet.onnx": Recipe(pictures(320, 320, 0, 255, planes=True), "input"),
     "fastestdet.onnx": Recipe(pictures(352, 352, 0, 1, planes=True), "input.1"),
     "ppocr_cls.onnx": Recipe(pictures(48, 192, -1, 1, ("page.png", "text.png"), planes=True), "x"),
-    "silero_vad.onnx": Recipe(speech(576, 512, lambda frames: frames[:, None]), "input", state={"state": "stateN"}),
-    "dtln1.onnx": Recipe(speech(512, 128, magnitudes), "input_2", state={"input_3": "tf_op_layer_stack_2"}),
-    "gtcrn.onnx": Recipe(speech(512, 256, spectrum), "mix", state=CACHES),
+    "silero_vad.onnx": Recipe(
+        speech(576, 512, lambda x: x[:, None]),
+        "input",
+        ("method=float16",),
+        {"state": "stateN"},
+        {"sr": np.array(16000)},
+    ),
+    "dtln1.onnx": Recipe(
+        speech(512, 128, magnitudes), "input_2", ("method=float16",), {"input_3": "tf_op_layer_stack_2"}
+    ),
+    "gtcrn.onnx": Recipe(speech(512, 256, spectrum), "mix", state=CACHES, seals=False),
+    "movenet.tflite": Recipe(pictures(192, 192, 0, 255, FACES), seals=False),
 }

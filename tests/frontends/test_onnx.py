@@ -17,6 +17,7 @@ from npuseal import runtime
 from npuseal.errors import InputError, NpusealError, RefusedError
 from npuseal.frontends.onnx.calibration import calibrate
 from npuseal.frontends.onnx.part import take_part
+from npuseal.frontends.onnx.samples import samples_of
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.yaml.write import graph_folder_files, graph_of, write_folder
 from npuseal.graph.oracle import Oracle
@@ -75,6 +76,9 @@ def test_every_operation_comes_back_from_onnx_as_it_was(case):
         (around(lambda n, x: n.node("Clip", x, np.float32(-np.inf), np.float32(1))), "Clip"),
         (around(lambda n, x: n.node("Clip", x, min=-1.0), opset=10), "Clip"),
         (around(lambda n, x: n.node("Softmax", x, axis=3), opset=11), "Softmax"),
+        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), "Gather"),
+        (around(lambda n, x: n.node("Tanh", x), dtype=np.int8, zero_point=0), "Requantize Tanh"),
+        (around(lambda n, x: x, scale=0.02), "Reshape Clip"),
         (around(lambda n, x: n.node("Mul", x, n.qdq(np.float32(0.5)))), "Mul"),
         (around(lambda n, x: conv(n, x, auto_pad="SAME_UPPER", strides=[2, 1])), "Conv"),
         (around(lambda n, x: conv(n, x, auto_pad="SAME_LOWER")), "Conv"),
@@ -98,7 +102,7 @@ def test_a_shape_that_the_model_computes_is_worked_out():
 
 def test_a_change_of_type_is_said():
     _, notes = imported(around(lambda n, x: conv(n, x, np.int8)))
-    assert any("is stored as uint8, not int8" in note for note in notes)
+    assert any("int8 weights are stored as uint8" in note for note in notes)
 
 
 def test_one_refusal_names_every_node_and_attribute():
@@ -128,9 +132,9 @@ def mismatched(net, x):
     return net.node("Tanh", net.node("DequantizeLinear", codes, np.float32(0.2), np.uint8(0)))
 
 
-def per_channel(net, x, zero_points=(0, 0)):
+def per_channel(net, x):
     codes = np.ones((2, 1, 1), np.int8)
-    return net.node("Add", x, net.node("DequantizeLinear", codes, np.float32([1, 2]), np.int8(zero_points), axis=0))
+    return net.node("Add", x, net.node("DequantizeLinear", codes, np.float32([1, 2]), np.int8([0, 0]), axis=0))
 
 
 @pytest.mark.parametrize(
@@ -138,21 +142,21 @@ def per_channel(net, x, zero_points=(0, 0)):
     [
         (around(mismatched), "quantised as .*scale 0.1.* but dequantised as .*scale 0.2"),
         (around(per_channel), "has per-channel scales"),
-        (around(lambda n, x: per_channel(n, x, (0, 1))), "zero points must be 0"),
-        (around(lambda n, x: n.node("Tanh", x), dtype=np.int8, zero_point=0), "expected all uint8"),
         (around(lambda n, x: n.node("Tanh", x), opset=21, dtype=np.uint16), "found uint16"),
         (around(lambda n, x: n.node("Tanh", n.node("Erf", x))), "Erf: .*expected one quantisation"),
         (around(lambda n, x: n.node("Tanh", x), shape=(1, "time")), "shape is not fixed"),
-        (around(lambda n, x: n.node("Softmax", x), opset=11), "before opset 13"),
-        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), r"steps\[0\]: expected greater"),
         (around(lambda n, x: n.node("Clip", x, n.input("low", []))), "min: expected a constant"),
         (around(lambda n, x: conv(n, x, auto_pad="SOME")), "auto_pad: expected NOTSET"),
-        (around(lambda n, x: x), "quantised again"),
     ],
 )
 def test_what_would_change_meaning_is_refused(model, message):
     with pytest.raises(RefusedError, match=message):
         imported(model)
+
+
+def calibrated(model, data, outputs=()):
+    source = OnnxModel(model, "m.onnx", kept=outputs)
+    return imported(calibrate(source, samples_of(source, data, "d.npz"), outputs=outputs), [], outputs)[0]
 
 
 def forked():
@@ -197,13 +201,13 @@ def test_calibration_keeps_the_float_models_meaning(build):
     net = Net()
     model = net.model(build(net, net.input("x", [4, 6])))
     samples = np.float32(net.random.uniform(-1, 1, (8, 4, 6)))
-    graph, _ = imported(calibrate(OnnxModel(model, "m.onnx"), {"x": samples}, "d.npz"))
+    graph = calibrated(model, {"x": samples})
     assert distance(graph, model, samples[0]) <= 3
 
 
 def test_a_part_of_a_float_model_may_end_before_a_relu():
     model, samples = small_cnn()
-    graph, _ = imported(calibrate(OnnxModel(model, "m.onnx"), {"image": samples}, "d.npz", ["stem"]), [], ["stem"])
+    graph = calibrated(model, {"image": samples}, ["stem"])
     assert [node.op for node in graph.nodes] == ["Conv"]
     assert graph.by_name["stem"].zero_point > 64
 
@@ -212,7 +216,7 @@ def test_a_part_of_a_float_model_may_end_before_a_relu():
     ("change", "message"),
     [
         (lambda x: {"arr_0": x}, r"expected the arrays \['image'\], found \['arr_0'\]"),
-        (lambda x: {"image": np.float64(x)}, r"expected float32\[samples, 3, 12, 12\], found float64"),
+        (lambda x: {"image": np.uint8(x)}, r"expected float32\[samples, 3, 12, 12\], found uint8"),
         (lambda x: {"image": x[0]}, r"found float32\[3, 12, 12\]"),
         (lambda x: {"image": x * np.nan}, "expected finite numbers"),
     ],
@@ -220,7 +224,7 @@ def test_a_part_of_a_float_model_may_end_before_a_relu():
 def test_wrong_samples_are_explained(change, message):
     model, samples = small_cnn()
     with pytest.raises(InputError, match=message):
-        calibrate(OnnxModel(model, "m.onnx"), change(samples), "d.npz")
+        calibrated(model, change(samples))
 
 
 PIECES = ["{{ 7 }}", "{% if", "{#", "../", '"', "\\", ": ", " #", "null", "*a", "é", "😀", "\u2028", "\ue000", "\ue001"]

@@ -135,6 +135,40 @@ def mean(result, axes, keep):
     return partial(simple, kind="MEAN", result=result, settings=[axes], quantisation=(1 / 90, 4), keepDims=keep)
 
 
+def positive(net, kind, *others):
+    x = net.op("ABS", [net.input(IMAGE, 1 / 16, 0)], net.tensor(IMAGE, 1 / 16, 0))
+    x = net.op("ADD", [x, net.tensor([1], 1 / 16, 0, data=[1 + 128 * (net.dtype == "uint8")])], net.tensor(IMAGE))
+    return net.op(kind, [x, *others], net.tensor(IMAGE))
+
+
+def division(net):
+    divisor = net.tensor([4], 1 / 2, 0, data=np.add([2, -3, 5, 7], 128 * (net.dtype == "uint8")))
+    return net.op("DIV", [net.input(IMAGE), divisor], net.tensor(IMAGE), fusedActivationFunction="NONE")
+
+
+def transposed_conv(net, padding, result):
+    x, weights = net.input(IMAGE), net.weights((3, 3, 4, 4), 0)
+    options = {"padding": padding, "strideH": 2, "strideW": 3}
+    return net.op("TRANSPOSE_CONV", [result, weights, x, net.bias(3, x, weights)], net.tensor(result), **options)
+
+
+def resize(kind, size=(18, 24), **options):
+    return partial(simple, kind=f"RESIZE_{kind}", result=(1, *size, 4), settings=[size], **options)
+
+
+def reduced(kind, *quantisation):
+    return partial(simple, kind=kind, result=(1, 9, 4), settings=[[2]], quantisation=quantisation, keepDims=False)
+
+
+def pack(net):
+    return net.op("PACK", [net.input((9, 4)), net.input((9, 4))], net.tensor((9, 2, 4)), valuesCount=2, axis=1)
+
+
+def unpack(net):
+    return net.op("UNPACK", [net.input(IMAGE)], [net.tensor((1, 9, 8)) for _ in range(4)], num=4, axis=-1)
+
+
+PADDED = {"result": (1, 12, 9, 4), "settings": [[[0, 0], [1, 2], [0, 1], [0, 0]]]}
 GEOMETRIES = {
     "same": {},
     "same, strided": {"strides": (2, 3)},
@@ -183,6 +217,34 @@ CASES = {
     "tanh": partial(simple, kind="TANH", quantisation=(1 / 128, 0)),
     "leaky": partial(simple, kind="LEAKY_RELU", quantisation=(1 / 20, -50), alpha=0.2),
     **{kind: partial(simple, kind=kind, quantisation=(1 / 30, -60)) for kind in (*FUSED, "RELU_0_TO_1")},
+    **{kind: partial(simple, kind=kind) for kind in ("ABS", "ELU", "EXP", "NEG", "HARD_SWISH")},
+    "GELU": partial(simple, kind="GELU", approximate=False),
+    "GELU tanh": partial(simple, kind="GELU", approximate=True),
+    **{kind: partial(positive, kind=kind) for kind in ("LOG", "SQRT")},
+    "POW": lambda net: positive(net, "POW", net.constant([4])),
+    "DIV": division,
+    "PRELU": lambda net: net.op("PRELU", [net.input(IMAGE), net.constant((1, 1, 4), 1 / 200)], net.tensor(IMAGE)),
+    **{
+        kind: lambda net, kind=kind: net.op(kind, [net.input(IMAGE), net.input((8, 4))], net.tensor(IMAGE))
+        for kind in ("MAXIMUM", "MINIMUM")
+    },
+    **{kind: reduced(kind) for kind in ("REDUCE_MAX", "REDUCE_MIN", "MEAN")},
+    "SUM": reduced("SUM", 1 / 4),
+    "PAD": partial(simple, kind="PAD", **PADDED),
+    "MIRROR_PAD": partial(simple, kind="MIRROR_PAD", mode=0, **PADDED),
+    "TILE": partial(simple, kind="TILE", result=(2, 9, 8, 12), settings=[[2, 1, 1, 3]]),
+    "GATHER": partial(simple, kind="GATHER", result=(1, 3, 8, 4), settings=[[7, 0, 7]], axis=1),
+    "PACK": pack,
+    "UNPACK": unpack,
+    "DEPTH_TO_SPACE": partial(simple, kind="DEPTH_TO_SPACE", shape=(1, 3, 4, 8), result=(1, 6, 8, 2), blockSize=2),
+    "SPACE_TO_DEPTH": partial(simple, kind="SPACE_TO_DEPTH", shape=(1, 6, 8, 2), result=(1, 3, 4, 8), blockSize=2),
+    **{
+        f"{kind} {each}": resize(kind, size, **{"alignCorners": False, each: True} if each else {"alignCorners": False})
+        for kind, size in (("BILINEAR", (13, 16)), ("NEAREST_NEIGHBOR", (18, 24)))
+        for each in ("", "alignCorners", "halfPixelCenters")
+    },
+    "TRANSPOSE_CONV same": partial(transposed_conv, padding="SAME", result=(1, 18, 24, 3)),
+    "TRANSPOSE_CONV valid": partial(transposed_conv, padding="VALID", result=(1, 19, 25, 3)),
     "matmul": matmul,
     "matmul adjoint": partial(matmul, adj_x=True, adj_y=True),
     "matmul adjoint constant": partial(matmul, adj_y=True, is_constant=True),
@@ -198,7 +260,8 @@ def file_of(build, dtype="int8", change=None):
 
 
 def in_litert(name, dtype):
-    return dtype != "uint8" or not name.startswith("matmul")
+    lacking = {"uint8": ("matmul", "ABS", "ELU", "EXP", "LOG", "SQRT", "NEG", "POW"), "int8": ("NEG", "POW")}
+    return not name.startswith(lacking.get(dtype, ()))
 
 
 @pytest.mark.parametrize(
@@ -267,7 +330,7 @@ def test_the_ends_keep_their_order_and_unneeded_operators_are_left_out():
     net = TfliteNet()
     a, b, _ = (net.input([20], name=name) for name in ("a", "b", "unread"))
     net.graph.inputs.reverse()
-    net.op("HARD_SWISH", [a], net.tensor([20]))
+    net.op("LOG_SOFTMAX", [a], net.tensor([20], 1 / 16, 127))
     first, second = (net.op("SUB", pair, net.tensor([20], name=name)) for name, pair in (("c", [a, b]), ("d", [b, a])))
     graph = assert_agrees(net.file(second, first)).graph
     assert [each.name for each in (*graph.input, *graph.output)] == ["unread", "b", "a", "d", "c"]
@@ -324,11 +387,10 @@ def one_scale_for_each_row(net):
 # In conv and dense the tensors are the input, the weights, and then the output and bias or the bias and output.
 OPTIONS = "graph.operators.0.builtinOptions"
 REFUSED = [
-    (partial(simple, kind="HARD_SWISH"), None, ""),
+    (partial(simple, kind="LOG_SOFTMAX"), None, ""),
     (partial(simple, kind="RELU"), setting("model.operatorCodes.0.builtinCode", 9999), ""),
     (partial(simple, kind="Add"), setting("model.operatorCodes.0.customCode", "ADD"), "custom operator"),
     (partial(simple, kind="SOFTMAX", beta=2), None, "expected beta 1, found 2"),
-    (partial(simple, kind="MEAN", result=(1, 9, 8), settings=[[3]]), None, "height and width"),
     (partial(simple, kind="RESHAPE", quantisation=(1, 0)), None, "same scale"),
     (partial(simple, kind="RESHAPE", result=(1, 1)), None, "the file gives shape [1, 1]"),
     (partial(simple, kind="TRANSPOSE", settings=[[0, 1, 1, 3]]), None, "repeats an axis"),
@@ -367,10 +429,10 @@ def test_an_unsupported_operator_becomes_one_node_with_the_reason(build, change,
 def test_the_neighbours_of_an_unsupported_operator_are_translated():
     net = TfliteNet()
     a = net.op("RELU", [net.input(IMAGE)], net.tensor(IMAGE, name="a"))
-    b = net.op("HARD_SWISH", [a], net.tensor(IMAGE, name="b"))
+    b = net.op("LOG_SOFTMAX", [a], net.tensor(IMAGE, 1 / 16, 127, name="b"))
     data = net.file(conv(net, b, name="y"))
     model, values = translated(data), litert(data, random_inputs(data), every_tensor=True)
-    assert refusals(model) == [("HARD_SWISH", "")]
+    assert refusals(model) == [("LOG_SOFTMAX", "")]
     part = onnx.utils.Extractor(model).extract_model(["b"], ["y"])
     assert_close(run(part, {"b": values["b"]})[0], values["y"])
 

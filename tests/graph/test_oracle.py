@@ -38,7 +38,9 @@ def test_real_values_are_those_of_onnx_runtime(case):
         results = operation_of(node).results([reals.get(name) for name in node.inputs])
         for found, expected in zip(results, run(model, {n: np.float32(v) for n, v in frame.items()}), strict=True):
             assert found.shape == expected.shape
-            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+            is_defined = np.isfinite(found)
+            assert not np.isfinite(expected[~is_defined]).any() or node.op == "Pow"  # which leaves out A < 0
+            np.testing.assert_allclose(found[is_defined], expected[is_defined], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
@@ -50,5 +52,7 @@ def test_codes_are_those_of_onnx_runtime(case, dtype):
     model.graph.output.add(name=unrounded)
     for frame in frames(graph):
         *_, codes, reals = run(model, frame)
-        is_tie = np.abs(reals / output.scales[0] % 1 - 0.5) < 1e-3  # float32 and float64 may round these apart
-        assert (np.abs(oracle(frame)[output.name] - codes.astype(int)) <= is_tie).all()
+        is_defined = np.isfinite(reals)
+        # float32 and float64 may round a tie apart.
+        is_tie = np.abs(reals[is_defined] / (output.scales or [1])[0] % 1 - 0.5) < 1e-3
+        assert (np.abs(oracle(frame)[output.name] - codes.astype(int))[is_defined] <= is_tie).all()

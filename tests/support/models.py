@@ -56,8 +56,20 @@ def run(model, inputs):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
 
 
-def add_operation(net, node, inputs):
-    """A graph's node as ONNX writes it."""
+AS_INPUTS = {
+    "Clip": ("min", "max"),
+    "Gather": ("indices",),
+    "Pad": ("pads", "constant_value"),
+    "Reshape": ("shape",),
+    "Resize": ("roi", "scales", "sizes"),
+    "Slice": ("starts", "ends", "axes", "steps"),
+    "Tile": ("repeats",),
+    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), ("axes",)),
+}
+
+
+def add_operation(net, node, inputs, shape):
+    """A graph's node as ONNX writes it. `shape` is its first input's."""
     attributes = {key: value for key, value in node.attributes.items() if value != []}
     if node.op == "GRUCell":
         zeros = np.zeros(3 * attributes["hidden_size"], np.float32)
@@ -72,18 +84,23 @@ def add_operation(net, node, inputs):
         return names
     if node.op == "Gemm":
         attributes |= {key: float(attributes[key]) for key in ("alpha", "beta")}
-    moved = {"Clip": ("min", "max"), "Reshape": ("shape",), "Slice": ("starts", "ends", "axes", "steps")}
-    dtype = np.float32 if node.op == "Clip" else np.int64
-    settings = [np.array(attributes.pop(key), dtype) if key in attributes else "" for key in moved.get(node.op, ())]
+    if node.op == "Resize":
+        attributes["sizes"] = [*shape[:2], *attributes["sizes"]]
+    settings = [
+        np.array(attributes.pop(key), np.float32 if key in {"min", "max", "constant_value"} else np.int64)
+        if key in attributes
+        else ""
+        for key in AS_INPUTS.get(node.op, ())
+    ]
     return net.node(node.op, *inputs, *settings, **attributes)
 
 
 def model_of(graph):
     """An 8-bit graph in QDQ form, from codes to codes; a float graph in float32."""
-    net, reals = Net(), {}
+    net, reals = Net(opset=20), {}
 
     def convert(op, tensor, value, name=None):
-        if tensor.is_float:
+        if not tensor.scales:
             return net.node("Identity", value, name=name)
         scales = np.float32(tensor.scales if tensor.axis is not None else tensor.scales[0])
         zero_points = np.full(scales.shape, tensor.zero_point, tensor.dtype)
@@ -99,7 +116,7 @@ def model_of(graph):
         outputs = graph.select(node.outputs)
         if node.op == "GRUCell":
             node = node.model_copy(update={"attributes": node.attributes | {"hidden_size": outputs[0].shape[1]}})  # noqa: PLW2901
-        results = add_operation(net, node, [reals.get(name) for name in node.inputs])
+        results = add_operation(net, node, [reals.get(name) for name in node.inputs], graph.operands(node)[0].shape)
         for y, result in zip(outputs, [results] if isinstance(results, str) else results, strict=True):
             reals[y.name] = convert("DequantizeLinear", y, convert("QuantizeLinear", y, result, y.name))
     return net.model(*graph.outputs)

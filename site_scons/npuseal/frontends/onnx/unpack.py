@@ -14,7 +14,7 @@ PACKING = {*RESHAPES, "Transpose", "Slice", "Split", "Gather", "Concat"}
 
 
 def unpack_state(source: OnnxModel) -> OnnxModel:
-    """A pair whose input is only taken apart into what its output was put together from becomes a pair for each part."""
+    """Where the input is only cut into the parts that the output is joined from, each part becomes a pair."""
     for x, y in dict(source.state).items():
         if len(pairs := _parts(source, x, y)) > 1:
             source = _with_parts(source, x, y, pairs)
@@ -37,13 +37,13 @@ def _parts(source: OnnxModel, x: str, y: str) -> dict[str, str]:
 
 
 def _put_into(source: OnnxModel, name: str) -> list[str]:
-    parts, names = {}, [name]
+    parts, names = [], [name]
     for each in names:
-        if (node := source.producers.get(each)) is not None and kind(node) in PACKING and each not in parts:
+        if (node := source.producers.get(each)) is not None and kind(node) in PACKING:
             names += (new for new in _data(node) if new not in names)
         else:
-            parts[each] = None
-    return list(parts)
+            parts.append(each)
+    return parts
 
 
 def _data(node: NodeProto) -> list[str]:
@@ -56,8 +56,9 @@ def _moved(source: OnnxModel, nodes: list[NodeProto], numbers: dict[str, Array])
     for node in nodes:
         if kind(node) in PACKING and all(n in moved for n in _data(node)) and all(n in known for n in node.input if n):
             results = ReferenceEvaluator(node, opsets={"": OPSET}).run(None, {n: known[n] for n in node.input if n})
-            moved |= zip(node.output, results, strict=False)
-            known |= zip(node.output, results, strict=False)
+            made = dict(zip(node.output, map(np.asarray, results), strict=False))
+            moved |= made
+            known |= made
     return moved
 
 

@@ -43,7 +43,7 @@ def long_concat(editor: Editor, node: NodeProto) -> bool:
 def undo_transpose(editor: Editor, node: NodeProto) -> bool:
     """The layers of a model that was written channels-last then meet, and can be equalised."""
     first = editor.producer(node.input[0], "Transpose")
-    perms = [attributes_of(each).get("perm") for each in (first, node) if each is not None]
+    perms = [attributes_of(each).get("perm", []) for each in (first, node) if each is not None]
     if first is None or not all(perms) or np.argsort(perms[0]).tolist() != perms[1]:
         return False
     if editor.uses[node.input[0]] == 1:

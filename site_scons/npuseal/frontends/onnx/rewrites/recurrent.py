@@ -3,12 +3,13 @@
 The vendor's own cells compute some forms wrongly, and hide tensors that need scales of their own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import NodeProto
 
-from npuseal.frontends.onnx.editor import Editor
+from npuseal.frontends.onnx.editor import Editor, Operand
 from npuseal.frontends.onnx.nodes import attributes_of, input_at, kind, label
 from npuseal.graph.model import Array
 
@@ -114,7 +115,10 @@ def unroll(editor: Editor, node: NodeProto) -> bool:
             outputs.append(hidden)
         sequences.append(outputs[::order])
         finals.append((hidden, memory))
-    results = [[each for step in zip(*sequences, strict=True) for each in step], *map(list, zip(*finals, strict=True))]
+    results: list[Sequence[Operand]] = [
+        [each for step in zip(*sequences, strict=True) for each in step],
+        *zip(*finals, strict=True),
+    ]
     for place, (name, rows) in enumerate(zip(node.output, results, strict=False)):
         if name and editor.uses[name]:
             whole = (steps, directions, batch, units)[place > 0 :]

@@ -1,6 +1,7 @@
 """Pools, reductions and resizing, in the forms that a graph has."""
 
 import math
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
@@ -121,7 +122,10 @@ def linear_resize(editor: Editor, node: NodeProto) -> bool:
     is_point = places == b"pytorch_half_pixel" and any(new == 1 < old for old, new in zip(shape, result, strict=True))
     if not np.allclose(factors * shape, result) or shape[:2] != result[:2] or is_blurred or is_point:
         return False
-    plain = {"mode": b"linear", "coordinate_transformation_mode": b"half_pixel" if b"half_pixel" in places else places}
+    plain: dict[str, Any] = {
+        "mode": b"linear",
+        "coordinate_transformation_mode": b"half_pixel" if b"half_pixel" in places else places,
+    }
     if len(shape) != 3:
         return _to_sizes(editor, node, result, **plain)
     image, sizes = editor.reshape(node.input[0], (*shape, 1)), np.array([*result, 1], np.int64)
