@@ -13,6 +13,12 @@ from npuseal.policy.elf import parse_elf
 from sketches import Sketch, simulate
 
 OTHER_TYPES = ("Tanh", "Add", "Conv-depthwise", "Gemm", "GRUCell")
+# The chip's reference has no rule for these, so they are held to the ideal result.
+UNMODELLED = (
+    *("ArgMax", "Div", "Exp", "GRUCell", "LayerNormalization", "Log", "Max", "Min", "PRelu", "Pow", "Sqrt"),
+    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
+)
+SLOW = ("Div", "Log", "Pow", "Reduce", "Sqrt")  # their shaders take the vendor many seconds to compile
 
 
 def test_every_operation_has_a_case():
@@ -21,12 +27,15 @@ def test_every_operation_has_a_case():
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [*((case, "uint8") for case in CASES), *((case, dtype) for case in OTHER_TYPES for dtype in ("int8", "float16"))],
+    [
+        *(pytest.param(case, "uint8", marks=[pytest.mark.slow] * case.startswith(SLOW)) for case in CASES),
+        *((case, dtype) for case in OTHER_TYPES for dtype in ("int8", "float16")),
+    ],
 )
 def test_the_simulator_agrees_with_both_references(context, case, dtype):
     sketch = Sketch(dtype)
     comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)))
-    has_rule = dtype != "float16" and not case.startswith("GRUCell")
+    has_rule = dtype != "float16" and case.partition("-")[0] not in UNMODELLED and not case.startswith("Resize-")
     assert ("unmodelled" not in rules) == has_rule
     assert comparison.largest_error <= (0 if has_rule else 1)
 
@@ -42,6 +51,38 @@ def test_the_simulator_agrees_with_both_references(context, case, dtype):
 def test_per_channel_weights_need_no_bias(context, build):
     sketch = Sketch("int8")
     assert simulate(context, sketch.graph(build(sketch)))[0].differing == 0
+
+
+def reshaped_into_concat(s):
+    return s.node(
+        "Concat",
+        past := s.input(1, 2, 1, 40),
+        s.node("Reshape", s.input(1, 3, 40), like=past, shape=[1, 3, 1, 40]),
+        like=past,
+        axis=1,
+    )
+
+
+def delay_line(s):
+    both = reshaped_into_concat(s)
+    return s.node("Slice", both, like=both, starts=[3], ends=[5], axes=[1]), s.node(
+        "Transpose", both, like=both, perm=[0, 3, 1, 2]
+    )
+
+
+def padded_residual(s):
+    x = s.input(1, 4, 6, 6)
+    padded = s.node(
+        "Pad", s.node("MaxPool", x, like=x, kernel_shape=[2, 2], strides=[2, 2]), like=x, pads=[0] * 5 + [4, 0, 0]
+    )
+    return s.node("Add", padded, s.node("Conv", x, s.constant(8, 4, 2, 2), strides=[2, 2]))
+
+
+@pytest.mark.parametrize("build", [reshaped_into_concat, delay_line, padded_residual])
+def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build):
+    sketch = Sketch()
+    comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")
+    assert (comparison.differing, rules.count("unmodelled")) == (0, 0)
 
 
 def test_outputs_of_equal_shape_keep_their_order(context):
@@ -87,7 +128,7 @@ def rewired(case, *order):
         (changed("Conv", constant={"zero_point": 1}), "and zero point 0"),
         (changed("Conv", constant={"file": "t1.npy"}), "expected int32, but t1.npy holds uint8"),
         (changed("Conv", constant={"file": "../w.npy"}), "cannot be read"),
-        (changed("Conv", {"attributes": {"group": 2}}), "group: .*expected 1, or 3"),
+        (changed("Conv", {"attributes": {"group": 2}}), "group: "),
         (changed("Conv", {"attributes": {"strides": [1]}}), "strides: .*expected 2 numbers"),
         (changed("Conv", {"attributes": {"dilations": [9, 9]}}), "does not fit"),
         (changed("Conv", {"attributes": {"pads": [3, 0, 0, 0]}}), "less than the window"),

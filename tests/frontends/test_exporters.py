@@ -184,7 +184,7 @@ FLOAT = {
     "wide_conv1d": chain(weighted("Conv", (2, 1, 9), (2,), strides=[4]), shape=(1, 1, 80000)),
     # Forms that ONNX's own test cases lack.
     "cube_of_negatives": chain(op("Pow", np.float32(3))),
-    "inverse_square": chain("Exp", op("Pow", np.int64(-2))),
+    "inverse_square": chain("HardSigmoid", op("Pow", np.int64(-2))),
     "ceil_mode_valid": chain(op("MaxPool", kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, auto_pad="VALID")),
     "concat_empty_part": chain(op("Concat", np.zeros((1, 0, 6, 6), np.float32), axis=1), "Tanh"),
     "resize_1d": chain(op("Resize", "", np.float32([1, 1, 2]), mode="linear"), shape=(1, 3, 7)),

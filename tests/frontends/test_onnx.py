@@ -76,7 +76,7 @@ def test_every_operation_comes_back_from_onnx_as_it_was(case):
         (around(lambda n, x: n.node("Clip", x, np.float32(-np.inf), np.float32(1))), "Clip"),
         (around(lambda n, x: n.node("Clip", x, min=-1.0), opset=10), "Clip"),
         (around(lambda n, x: n.node("Softmax", x, axis=3), opset=11), "Softmax"),
-        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), "Gather"),
+        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), "Gather Reshape"),
         (around(lambda n, x: n.node("Tanh", x), dtype=np.int8, zero_point=0), "Requantize Tanh"),
         (around(lambda n, x: x, scale=0.02), "Reshape Clip"),
         (around(lambda n, x: n.node("Mul", x, n.qdq(np.float32(0.5)))), "Mul"),

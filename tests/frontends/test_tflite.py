@@ -533,8 +533,12 @@ def operator_results(data):
 
 # Public models are not in the repository, so this test exists only where a folder of them does.
 if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
-
-    @pytest.mark.parametrize("path", sorted(Path(folder).glob("*.tflite")), ids=lambda path: path.stem)
+    # An LSTM has other inner values than LiteRT's, so test_tflite_state.py compares it as a whole.
+    @pytest.mark.parametrize(
+        "path",
+        sorted(set(Path(folder).glob("*.tflite")) - {Path(folder, "dtln_int8.tflite")}),
+        ids=lambda path: path.stem,
+    )
     def test_each_operator_of_a_public_model_agrees_with_litert(path):
         results = operator_results(path.read_bytes())
         assert results

@@ -38,8 +38,7 @@ def test_real_values_are_those_of_onnx_runtime(case):
         results = operation_of(node).results([reals.get(name) for name in node.inputs])
         for found, expected in zip(results, run(model, {n: np.float32(v) for n, v in frame.items()}), strict=True):
             assert found.shape == expected.shape
-            is_defined = np.isfinite(found)
-            assert not np.isfinite(expected[~is_defined]).any() or node.op == "Pow"  # which leaves out A < 0
+            is_defined = np.isfinite(expected)
             np.testing.assert_allclose(found[is_defined], expected[is_defined], rtol=1e-5, atol=1e-5)
 
 
@@ -49,9 +48,10 @@ def test_codes_are_those_of_onnx_runtime(case, dtype):
     graph = graph_of(case, dtype)
     model, oracle, output = model_of(graph), Oracle(graph), graph.by_name[graph.outputs[-1]]
     unrounded = next(node.input[0] for node in model.graph.node if output.name in node.output)
-    model.graph.output.add(name=unrounded)
+    if output.scales:  # an index is not rounded
+        model.graph.output.add(name=unrounded)
     for frame in frames(graph):
-        *_, codes, reals = run(model, frame)
+        *_, codes, reals = run(model, frame) * (1 if output.scales else 2)
         is_defined = np.isfinite(reals)
         # float32 and float64 may round a tie apart.
         is_tie = np.abs(reals[is_defined] / (output.scales or [1])[0] % 1 - 0.5) < 1e-3

@@ -6,6 +6,7 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert.schema_py_generated import TensorType
 
 from models import Net, run
 from npuseal import import_model
@@ -14,6 +15,8 @@ from npuseal.graph.oracle import Oracle
 from npuseal.onnx import session
 from npuseal.project import Project
 from tflite_files import TfliteNet, litert, random_inputs
+
+INT32 = TensorType.INT32
 
 
 def keypoints():
@@ -26,7 +29,9 @@ def keypoints():
     x = net.op("CAST", [net.input((6, 8), None, dtype="uint8", name="image:0")], plain(6, 8, dtype="float32"))
     x, weights = net.op("QUANTIZE", [x], net.tensor((6, 8), 1, -128)), net.weights((4, 8))
     maps = net.op("FULLY_CONNECTED", [x, weights, net.bias(4, x, weights)], net.tensor((6, 4), 4, name="it's; a map"))
-    best = net.op("ARG_MAX", [net.op("RESHAPE", [maps, [1, 24]], net.tensor((1, 24), 4)), 1], plain(1))
+    best = net.op(
+        "ARG_MAX", [net.op("RESHAPE", [maps, [1, 24]], net.tensor((1, 24), 4)), 1], plain(1), outputType=INT32
+    )
     row = net.op("RESHAPE", [net.op("FLOOR_DIV", [best, 4], plain(1)), [1, 1]], plain(1, 1))
     picked = net.op("GATHER_ND", [maps, row], net.tensor((1, 4), 4))
     return net.file(net.op("ADD", [maps, picked], net.tensor((6, 4), 8)), row)
@@ -97,7 +102,7 @@ def test_a_session_names_the_operators_that_nothing_can_run(project):
 
 def test_a_classifier_that_ends_in_an_index_fits_whole(project):
     net = TfliteNet()
-    data = net.file(net.op("ARG_MAX", [net.input((3, 9)), -1], net.tensor([3], None, dtype="int32")))
+    data = net.file(net.op("ARG_MAX", [net.input((3, 9)), -1], net.tensor([3], None, dtype="int32"), outputType=INT32))
     found = Oracle(import_model(project.write("m.tflite", data), "m").graph)(random_inputs(data))
     np.testing.assert_array_equal([*found.values()], litert(data, random_inputs(data)), strict=True)
 
@@ -109,11 +114,11 @@ def test_indices_are_computed_as_litert_computes_them(project):
         return net.op(kind, inputs, net.tensor(shape, None, dtype=dtype), **options)
 
     reals, codes, divisors = net.input([4, 6], dtype="float32"), net.input([4, 6]), [3, -3, 2, -2, 1, 5]
-    whole, least = op("CAST", [reals], 4, 6), op("ARG_MIN", [codes, 0], 6)
+    whole, least = op("CAST", [reals], 4, 6), op("ARG_MIN", [codes, 0], 6, outputType=INT32)
     data = net.file(
         *(op(kind, [whole, divisors], 4, 6) for kind in ("FLOOR_DIV", "FLOOR_MOD", "ADD", "SUB", "MUL", "MAXIMUM")),
         *(op(kind, [reals], 4, 6, dtype="float32") for kind in ("FLOOR", "CEIL", "ROUND")),
-        op("FLOOR_DIV", [reals, net.constant([6], dtype="float32")], 4, 6, dtype="float32"),
+        op("FLOOR_DIV", [reals, net.tensor([6], dtype="float32", data=divisors)], 4, 6, dtype="float32"),
         op("GATHER_ND", [whole, op("PACK", [least, [5, 4, 3, 2, 1, 0]], 6, 2, axis=1, valuesCount=2)], 6),
         op("CONCATENATION", [least, least], 12, axis=0),
         net.op("GATHER", [codes, least], net.tensor([4, 6]), axis=1),

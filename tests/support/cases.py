@@ -106,13 +106,14 @@ CASES = {
     **{op: lambda s, op=op: s.node(op, s.input(3, 16), s.input(16, scale=0.02)) for op in ("Min", "Max", "Div")},
     "Pow": lambda s: s.node("Pow", positive(s, 3, 16), s.constant(16, scale=0.01)),
     "PRelu": lambda s: s.node("PRelu", s.input(1, 4, 5, 6), s.constant(4, 1, 1)),
-    "ReduceMean": lambda s: s.node("ReduceMean", s.input(2, 5, 6), axes=[-1]),
+    "ReduceMean": lambda s: s.node("ReduceMean", s.input(2, 5, 6), axes=[1]),
     "ReduceSum": lambda s: s.node("ReduceSum", s.input(2, 5, 6), axes=[1], keepdims=0),
     "ReduceMax": lambda s: s.node("ReduceMax", s.input(2, 3, 5, 6), axes=[1, 3]),
     "ReduceMin": lambda s: s.node("ReduceMin", s.input(20, 5, 6), axes=[2], keepdims=0),
     "ArgMax": arg_max,
     "LayerNormalization": normalised,
     "Pad": lambda s: moved(s, "Pad", pads=[0, 1, 0, 2, 0, 2, 1, 0], constant_value=0.5),
+    "Pad-channels": lambda s: moved(s, "Pad", pads=[0, 1, 0, 0, 0, 2, 0, 0]),
     **{
         f"Pad-{mode}": lambda s, mode=mode: moved(s, "Pad", pads=[0, 0, 1, 2, 0, 0, 3, 1], mode=mode)
         for mode in ("reflect", "edge")

@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from npuseal.frontends.onnx.part import take_part
+from npuseal.frontends.onnx.quantiser import Quantiser
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.yaml.write import graph_folder_files, graph_of
 
@@ -100,7 +101,7 @@ def model_of(graph):
     net, reals = Net(opset=20), {}
 
     def convert(op, tensor, value, name=None):
-        if not tensor.scales:
+        if tensor.is_float:
             return net.node("Identity", value, name=name)
         scales = np.float32(tensor.scales if tensor.axis is not None else tensor.scales[0])
         zero_points = np.full(scales.shape, tensor.zero_point, tensor.dtype)
@@ -117,6 +118,9 @@ def model_of(graph):
         if node.op == "GRUCell":
             node = node.model_copy(update={"attributes": node.attributes | {"hidden_size": outputs[0].shape[1]}})  # noqa: PLW2901
         results = add_operation(net, node, [reals.get(name) for name in node.inputs], graph.operands(node)[0].shape)
+        if node.op == "ArgMax":
+            net.nodes[-1].output[:] = node.outputs
+            continue
         for y, result in zip(outputs, [results] if isinstance(results, str) else results, strict=True):
             reals[y.name] = convert("DequantizeLinear", y, convert("QuantizeLinear", y, result, y.name))
     return net.model(*graph.outputs)
@@ -124,7 +128,7 @@ def model_of(graph):
 
 def imported(model, *ends):
     source = model if isinstance(model, OnnxModel) else OnnxModel(model, "m.onnx")
-    part = take_part(source, "g", *ends)
+    part = take_part(Quantiser.around_moves(source), "g", *ends)
     return graph_of("g", graph_folder_files(part.graph)), part.notes
 
 

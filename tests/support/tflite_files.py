@@ -155,6 +155,17 @@ def litert(data, inputs, *, every_tensor=False):
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
 
+def litert_stream(data, frames):
+    """For a model with one input and one output. LiteRT carries its state."""
+    interpreter, results = _interpreter(data), []
+    interpreter.allocate_tensors()
+    for frame in frames:
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], frame)
+        interpreter.invoke()
+        results.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
+    return np.stack(results)
+
+
 def _has_data(interpreter, details):
     try:
         interpreter.get_tensor(details["index"])

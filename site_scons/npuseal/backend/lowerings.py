@@ -87,10 +87,7 @@ def _transpose(op: layout.Transpose, plan: PlanBuilder, outputs: list[Tensor], x
 
 @lowering.register
 def _concat(op: layout.Concat, plan: PlanBuilder, outputs: list[Tensor], *inputs: Tensor) -> None:
-    # The vendor lets a stepped Slice write straight into a Concat's result, and it then writes to the wrong places.
-    makers = (plan.graph.producers.get(each.name) for each in inputs)
-    is_stepped = [bool(node and node.op == "Slice" and max(node.attributes["steps"], default=1) > 1) for node in makers]
-    inputs = tuple(_copied(plan, each) if copies else each for each, copies in zip(inputs, is_stepped, strict=True))
+    inputs = tuple(_own_memory(plan, each) for each in inputs)
     plan.add(kernels.concat, inputs, outputs, axis=vendor_axis(op.axis, len(inputs[0].shape)), count=len(inputs))
 
 
@@ -225,6 +222,13 @@ def _layer_normalisation(
 
 @lowering.register
 def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    if op.mode == "constant" and len(x.shape) == 4 and sum(op.pads) == sum(op.pairs[1]) > 0 == op.constant_value:
+        # Channels of zeros, as in a residual block. The vendor's own Pad would lose the whole graph's profile.
+        front, back = ((x.shape[0], count, *x.shape[2:]) for count in op.pairs[1])
+        parts = [x.holding(np.full(each, x.zero_point, x.dtype), name="") for each in (front, back)]
+        operands = [each for each in (parts[0], _own_memory(plan, x), parts[1]) if each.size]
+        plan.add(kernels.concat, operands, outputs, axis=vendor_axis(1, 4), count=len(operands))
+        return
     front, back = zip(*vendor_order(op.pairs), strict=True)
     kernel = kernels.kernel_named(f"PadV2_{op.mode.upper()}")
     plan.add(kernel, [x], outputs, front=front, back=back, value=op.constant_value)
@@ -262,11 +266,13 @@ def _resize(op: resampling.Resize, plan: PlanBuilder, outputs: list[Tensor], x: 
 
 
 def _own_memory(plan: PlanBuilder, x: Tensor) -> Tensor:
-    """The vendor makes a cut a view of its input. After a Transpose, that gives wrong values or a refusal."""
-    node = plan.graph.producers.get(x.name)
-    while node and node.op == "Reshape":
-        node = plan.graph.producers.get(node.inputs[0])
-    return _copied(plan, x) if node and node.op == "Transpose" else x
+    """The vendor makes a cut a view of its input, and a Concat's operands views of its result.
+
+    It does so wrongly, or crashes, if the tensor is already one, or comes from a Transpose or a Slice with steps.
+    """
+    step, views = plan.writer(x), (kernels.reshape.name, kernels.concat.name, kernels.transpose.name)
+    is_stepped = step and step.kernel == kernels.strided_slice.name and max(np.ravel(step.arguments["stride"])) > 1
+    return _copied(plan, x) if step and (is_stepped or step.kernel in views) else x
 
 
 def _copied(plan: PlanBuilder, x: Tensor) -> Tensor:

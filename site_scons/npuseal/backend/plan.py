@@ -73,6 +73,7 @@ class PlanBuilder:
         self._packer = Packer()
         self._tensors: list[PlanTensor] = []
         self._steps: list[Step] = []
+        self._writers: dict[int, Step] = {}
         self._indexes: dict[int, tuple[int, Tensor]] = {}  # by identity, as temporaries may be equal
         for tensor in graph.select(graph.inputs):
             self._index(tensor, "input")
@@ -86,6 +87,11 @@ class PlanBuilder:
         list(kernel.words(arguments))  # a wrong type is refused here, where the lowering can be seen
         reads, writes = (tuple(self._index(each) for each in some if each) for some in (inputs, outputs))
         self._steps.append(Step(node=self.node, kernel=kernel.name, inputs=reads, outputs=writes, arguments=arguments))
+        self._writers |= dict.fromkeys(writes, self._steps[-1])
+
+    def writer(self, tensor: Tensor) -> Step | None:
+        """The step that has written a tensor, unless it is an input or a constant."""
+        return self._writers.get(self._indexes[id(tensor)][0]) if id(tensor) in self._indexes else None
 
     def temporary(self, like: Tensor, shape: Shape) -> Tensor:
         """A tensor between two steps of one node."""

@@ -60,9 +60,9 @@ def check_results(reference: Reference, vectors: Vectors, observed: bytes, probe
     is_equal = observed == vectors.expected
     if not (is_equal or unmodelled):
         comparison = compare(graph.replace(tolerance=0), vectors.expected, observed)
-        vector = vectors.names[comparison.first.frame] if comparison.first else ""
-        found = f"{comparison.describe()}, which is the vector {vector!r}"
-        raise _wrong(reference, f"disagrees with the chip's reference: {found}", inputs, prober)
+        frame = comparison.first.frame if comparison.first else 0
+        found = f"{comparison.describe()}, which is the vector {vectors.names[frame]!r}"
+        raise _wrong(reference, f"disagrees with the chip's reference: {found}", inputs, frame, prober)
 
     # Where the whole network is equal, no rounding was forgiven, so none can have hidden a fault.
     edges = [name for step in unmodelled if not is_equal for name in (*step.inputs, *(y.name for y in step.outputs))]
@@ -79,7 +79,7 @@ def check_results(reference: Reference, vectors: Vectors, observed: bytes, probe
     else:
         probed = Probed(outputs, node_errors(reference, inputs, outputs))
     if wrong := probed.first_wrong:
-        raise _wrong(reference, f"is wrong by the time it reaches {wrong.describe()}", inputs, prober)
+        raise _wrong(reference, f"is wrong by the time it reaches {wrong.describe()}", inputs, wrong.frame, prober)
     expected = graph.pack(graph.outputs, probed.outputs)
     if not (comparison := compare(graph if unmodelled else graph.replace(tolerance=0), expected, observed)).passed:
         raise WrongResultsError(
@@ -116,10 +116,12 @@ def check_state(
     return comparison.frames
 
 
-def _wrong(reference: Reference, reason: str, inputs: Arrays, prober: Callable[[], Prober]) -> WrongResultsError:
+def _wrong(
+    reference: Reference, reason: str, inputs: Arrays, frame: int, prober: Callable[[], Prober]
+) -> WrongResultsError:
     name, lines = reference.graph.name, []
     if not prober().context.device(prober().target).is_exclusive:  # a live device gets no more work after a failure
         with contextlib.suppress(NpusealError):  # the first failure is the one to report
-            lines.append(prober().wrong_node(reference, inputs))
+            lines.append(prober().wrong_node(reference, {x: each[frame : frame + 1] for x, each in inputs.items()}))
     hint = "`npuseal trace` gives each node's error. Rewrite that node, or change its scales."
     return WrongResultsError("\n  ".join([f"{name} {reason}", *lines]), hint)

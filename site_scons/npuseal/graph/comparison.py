@@ -45,7 +45,7 @@ def errors_in_codes(expected: Array, found: Array) -> Array:
         distance = np.abs(expected.astype(np.float64) - found)
     if expected.dtype.kind == "f":
         peaks = np.abs(expected).max(axis=tuple(range(1, expected.ndim)), keepdims=True)
-        distance = np.ceil(distance / np.spacing(np.maximum(peaks, 2**-10).astype(expected.dtype)))
+        distance = np.ceil(distance / np.spacing(np.clip(peaks, 2**-10, 2**15).astype(expected.dtype)))
     return np.asarray(np.minimum(np.nan_to_num(distance, nan=2**32), 2**32), np.int64)
 
 

@@ -56,7 +56,7 @@ class _Compiled:
     """A graph's nodes, each with the layers that the vendor made of it."""
 
     def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
-        self.graph, self.is_profiled = graph, bool(layers)
+        self.graph, self.is_profiled = graph, any(layer.nodes for layer in layers)
         self.moves = {node.name for node in graph.nodes if keeps_codes(graph, node)}
         self.layers: dict[str, list[Layer]] = defaultdict(list)
         self.starts: dict[str, int] = {}  # where each node's first layer is among all

@@ -1,14 +1,13 @@
 """Look inside a network: make outputs of inner tensors, and judge each node on the inputs that it really got."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 
 import numpy as np
 
 from npuseal.backend.chip.reference import Reference, Step
-from npuseal.backend.chip.rules import keeps_codes
 from npuseal.graph.comparison import errors_in_codes
 from npuseal.graph.model import Arrays, Graph
-from npuseal.graph.ops.activations import Requantize
+from npuseal.graph.ops.activations import LeakyRelu, Requantize
 from npuseal.graph.passes.rewriter import Rewriter
 from npuseal.schema import Model
 
@@ -24,6 +23,7 @@ class NodeError(Model):
     largest_error: int | None
     ideal_error: int  # the largest, from the ideal result
     bound: int  # on that
+    frame: int  # the worst
 
     @property
     def is_wrong(self) -> bool:
@@ -40,29 +40,19 @@ def with_taps(graph: Graph, names: Collection[str]) -> tuple[Graph, dict[str, st
     """Returns the graph, and the output that shows each tensor.
 
     A tap is a copy in int8, which the vendor cannot merge with the tensor: that would change the engine of its readers.
+    For float16 it is an activation that changes nothing.
     """
     rewriter, taps = Rewriter(graph), {name: name for name in graph.outputs}
     for node in graph.nodes:
         rewriter.keep(node)
-    for name in dict.fromkeys(_tappable(graph, names)):
+    for name in dict.fromkeys(names):
         if name in graph.producers and name not in taps:
             tensor = graph.by_name[name]
             signed = {"dtype": "int8", "zero_point": tensor.zero_point - 128} if tensor.dtype == "uint8" else {}
             taps[name] = rewriter.define(tensor, "tap", **signed)
-            rewriter.add(Requantize(), [name], [taps[name]])
+            rewriter.add(LeakyRelu(alpha=1) if tensor.is_float else Requantize(), [name], [taps[name]])
     rewriter.graph = graph.replace(outputs=tuple(taps.values()), state=())
     return rewriter.finish(), taps
-
-
-def _tappable(graph: Graph, names: Iterable[str]) -> Iterator[str]:
-    """The vendor refuses to copy a Concat's result that is also sliced. Its inputs hold the same codes."""
-    for name in names:
-        node = graph.producers.get(name)
-        is_sliced = any(reader.op in {"Slice", "Split"} for reader in graph.consumers.get(name, ()))
-        if node and node.op == "Concat" and is_sliced and keeps_codes(graph, node):
-            yield from _tappable(graph, node.inputs)
-        else:
-            yield name
 
 
 def first_nodes(graph: Graph, count: int) -> Graph:
@@ -86,7 +76,8 @@ def node_errors(reference: Reference, inputs: Arrays, seen: Arrays) -> list[Node
         expected = step(codes)
         found = [seen.get(tensor.name, each) for tensor, each in zip(step.outputs, expected, strict=True)]
         if any(tensor.name in seen for tensor in step.outputs):
-            apart = np.concatenate([errors_in_codes(*pair).ravel() for pair in zip(expected, found, strict=True)])
+            pairs, distance = zip(expected, found, strict=True), step.distance(codes, found)
+            apart = np.hstack([errors_in_codes(a, b).reshape(len(b), -1) for a, b in pairs])
             errors.append(
                 NodeError(
                     nodes=step.unit.nodes,
@@ -95,8 +86,9 @@ def node_errors(reference: Reference, inputs: Arrays, seen: Arrays) -> list[Node
                     values=apart.size,
                     differing=int(np.count_nonzero(apart)) if step.unit.is_exact else None,
                     largest_error=int(apart.max()) if step.unit.is_exact else None,
-                    ideal_error=int(step.distance(codes, found).max()),
+                    ideal_error=int(distance.max()),
                     bound=max(step.bound, reference.graph.tolerance),
+                    frame=int((apart if step.unit.is_exact and apart.any() else distance).max(axis=1).argmax()),
                 )
             )
         codes |= {tensor.name: each for tensor, each in zip(step.outputs, found, strict=True)}

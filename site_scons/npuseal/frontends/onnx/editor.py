@@ -124,6 +124,9 @@ class Editor:
             [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in used],
             value_info=[helper.make_value_info(name, self.types[name]) for name in inner],
         )
+        labels = UniqueNames(set())  # ONNX Runtime wants no name twice. The node that stands for the old one is first.
+        for node in graph.node:
+            node.name = node.name and labels(node.name)
         kept = {"opset_imports": list(self.model.opset_import), "ir_version": max(self.model.ir_version, 9)}
         model = helper.make_model(graph, functions=self.model.functions, **kept)
         model.metadata_props.extend(self.model.metadata_props)

@@ -74,6 +74,18 @@ class Quantiser:
         notes += self._write()
         return self.source.rewritten(self.editor.finish(), notes)
 
+    @classmethod
+    def around_moves(cls, source: OnnxModel) -> OnnxModel:
+        """Only the codes that change no value: a rewrite may have left a Reshape, say, between a node and its Q."""
+        is_exact = MOVES - {"Resize"}
+        computed = (n for n in source.nodes if n.input and n.input[0] in source.producers)
+        quantiser = cls(source, (n for n in computed if kind(n) in is_exact))
+        quantiser._spread()
+        if not quantiser.encodings:
+            return source
+        quantiser._write()
+        return source.rewritten(quantiser.editor.finish(), [])
+
     def _gives_floats(self, node: NodeProto) -> bool:
         return any(self.source.dtype(name) == "float32" for name in operands_of(node))
 

@@ -92,7 +92,8 @@ def _nodes_of(builder: Builder, operator: Operator, known: Mapping[str, Translat
 
 def _untranslated(operator: Operator, reason: str) -> NodeProto:
     """It reads and writes codes, as the operator does. An input that has no value in ONNX is omitted."""
-    inputs = ["" if each is None or each.unreadable or 0 in each.shape else each.name for each in operator.inputs]
+    given = (each and not (each.unreadable or 0 in each.shape or each.dtype == "resource") for each in operator.inputs)
+    inputs = [each.name if each and is_given else "" for each, is_given in zip(operator.inputs, given, strict=True)]
     outputs = [tensor.name for tensor in operator.outputs]
     return helper.make_node(operator.kind, inputs, outputs, next(iter(outputs), ""), reason, UNTRANSLATED)
 
