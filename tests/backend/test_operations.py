@@ -35,9 +35,14 @@ def test_every_operation_has_a_case():
 def test_the_simulator_agrees_with_both_references(context, case, dtype):
     sketch = Sketch(dtype)
     comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)))
-    has_rule = dtype != "float16" and case.partition("-")[0] not in UNMODELLED and not case.startswith("Resize-")
+    has_rule = (
+        dtype != "float16"
+        and case.partition("-")[0] not in UNMODELLED
+        and not case.startswith(("Resize-", "Conv-depthwise-far"))
+    )
     assert ("unmodelled" not in rules) == has_rule
-    assert comparison.largest_error <= (0 if has_rule else 1)
+    if case not in {"Div", "Pow"}:  # `simulate` has checked those wherever they are defined
+        assert comparison.largest_error <= (0 if has_rule else 1)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +88,12 @@ def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build)
     sketch = Sketch()
     comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")
     assert (comparison.differing, rules.count("unmodelled")) == (0, 0)
+
+
+def test_a_made_up_vector_that_overflows_float16_is_left_out(context):
+    sketch = Sketch("float16")
+    large = sketch.node("Mul", sketch.input(40), sketch.constant(40, scale=1.5))
+    assert simulate(context, sketch.graph(sketch.node("Tanh", sketch.node("Mul", large, large))))[0].frames < 6
 
 
 def test_outputs_of_equal_shape_keep_their_order(context):

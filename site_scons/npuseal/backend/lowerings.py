@@ -223,10 +223,11 @@ def _layer_normalisation(
 @lowering.register
 def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
     if op.mode == "constant" and len(x.shape) == 4 and sum(op.pads) == sum(op.pairs[1]) > 0 == op.constant_value:
-        # Channels of zeros, as in a residual block. The vendor's own Pad would lose the whole graph's profile.
-        front, back = ((x.shape[0], count, *x.shape[2:]) for count in op.pairs[1])
-        parts = [x.holding(np.full(each, x.zero_point, x.dtype), name="") for each in (front, back)]
-        operands = [each for each in (parts[0], _own_memory(plan, x), parts[1]) if each.size]
+        # Channels of zeros, as in a residual block. The vendor loses the whole graph's profile to its own Pad, and
+        # to a Concat of constants that are not copied first.
+        zeros = [np.full((x.shape[0], count, *x.shape[2:]), x.zero_point, x.dtype) for count in op.pairs[1]]
+        front, back = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in zeros)
+        operands = [*front, _own_memory(plan, x), *back]
         plan.add(kernels.concat, operands, outputs, axis=vendor_axis(1, 4), count=len(operands))
         return
     front, back = zip(*vendor_order(op.pairs), strict=True)

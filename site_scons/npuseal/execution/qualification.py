@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from npuseal.graph.comparison import compare
 from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.state import State
 from npuseal.graph.user_vectors import Vectors
+from npuseal.graph.vectors import STANDARD
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,10 @@ def more_vectors(reference: Reference, given: Vectors) -> tuple[tuple[str, ...],
     graph = reference.graph
     chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs))
     packed = b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
-    return (*given.names, *chosen), given.inputs + packed
+    names, frames = (*given.names, *chosen), graph.unpack(graph.inputs, given.inputs + packed)
+    # Loud made-up frames can overflow float16, and the simulator aborts on an infinity.
+    is_kept = ~(coverage.overflows(reference, frames) & np.isin(names, [*STANDARD[1:], *chosen]))
+    return tuple(compress(names, is_kept)), graph.pack(graph.inputs, {x: each[is_kept] for x, each in frames.items()})
 
 
 def reference_vectors(reference: Reference, given: Vectors) -> Vectors:

@@ -30,6 +30,18 @@ def is_constant(graph: Graph, outputs: Arrays) -> bool:
     return all((outputs[name] == outputs[name][:1]).all() for name in graph.outputs)
 
 
+def overflows(reference: Reference, inputs: Arrays) -> Array:
+    """For each frame, whether it drives a tensor to float16's limit."""
+    floats = [each for step in reference.steps for each in step.outputs if each.is_float]
+    if not floats:
+        return np.zeros(len(inputs[reference.graph.inputs[0]]), bool)
+    peaks = (
+        np.max([np.abs(codes[each.name]).reshape(-1, each.size).max(axis=1) for each in floats], axis=0)
+        for codes in reference.tensors(inputs)
+    )
+    return ~(np.concatenate(list(peaks)) < np.finfo(np.float16).max)
+
+
 def choose_vectors(reference: Reference, inputs: Arrays) -> dict[str, dict[str, Array]]:
     """More frames, by name, for as long as some tensor says little and a frame can be found that helps."""
     graph = reference.graph
