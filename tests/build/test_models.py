@@ -9,9 +9,12 @@ import pytest
 
 from models import around, conv, small_cnn
 from npuseal import Project, import_model, runtime
+from npuseal.errors import RefusedError
+from npuseal.frontends.models import read_model
 from tflite_files import litert, random_inputs, small_classifier
 
 UP_TO_DATE = "is up to date"
+OPEN_SIZES = {"ppocr_cls": {"x": (1, 3, 48, 192)}, "silero_vad": {"input": (1, 576), "state": (2, 1, 128)}}
 
 
 def largest_error(project, bundle, data):
@@ -101,6 +104,21 @@ def test_the_ends_keep_their_names_and_layout_and_no_inner_transpose_is_left(tmp
 
 
 if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize(
+        "path", sorted([*Path(folder).glob("*.onnx"), *Path(folder).glob("*.tflite")]), ids=lambda path: path.stem
+    )
+    def test_a_public_model_is_imported(path, tmp_path):
+        source = read_model(path, OPEN_SIZES.get(path.stem))
+        noise = np.random.default_rng(0).random
+        np.savez(tmp_path / "data.npz", **{x: noise((2, *source.shape(x))) for x in source.inputs if source.readers[x]})
+        if path.stem == "movenet":
+            with pytest.raises(RefusedError, match=r"its largest part, of 2\d\d nodes"):
+                import_model(path, "m")
+        else:
+            calibrate = None if source.is_quantised else tmp_path / "data.npz"
+            assert import_model(path, "m", calibrate=calibrate).graph.outputs[0] == source.outputs[0]
 
     @pytest.mark.slow
     @pytest.mark.parametrize("name", ["ad01", "micro_speech"])
