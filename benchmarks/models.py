@@ -24,9 +24,11 @@ COLUMNS = (
 )
 
 
-def litert(path: Path, frames: Array) -> Array:
+def litert(path: Path, frames: Array, recipe: Recipe) -> Array:
     """Real numbers in and out, a row for each frame. It keeps the model's state by itself."""
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    # Only XNNPACK, the default, has MediaPipe's own operator. On codes, it rounds otherwise than LiteRT's kernels.
+    kernels = OpResolverType.AUTO if recipe.calibrated else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels)
     interpreter.allocate_tensors()
     (x,), rows = interpreter.get_input_details(), []
     for frame in frames:
@@ -77,7 +79,7 @@ def row(project: Project, path: Path, data: Path, target: str, more: list[str]) 
     differing = sum(np.count_nonzero(a[y] != b[y]) for a, b in zip(found, modelled, strict=True) for y in a)
     # A quantised model gets the same codes, and a float one the real numbers that they were rounded from.
     frames = (reals if recipe.calibrated else x.dequantise(codes))[: len(found)]
-    expected = litert(path, frames) if path.suffix == ".tflite" else onnx_runtime(path, frames, recipe)
+    expected = (litert if path.suffix == ".tflite" else onnx_runtime)(path, frames, recipe)
     results = [np.hstack([graph.by_name[y].dequantise(each).ravel() for y, each in frame.items()]) for frame in found]
     noise = np.mean((results - expected) ** 2)
     return [

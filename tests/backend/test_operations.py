@@ -83,7 +83,14 @@ def padded_residual(s):
     return s.node("Add", padded, s.node("Conv", x, s.constant(8, 4, 2, 2), strides=[2, 2]))
 
 
-@pytest.mark.parametrize("build", [reshaped_into_concat, delay_line, padded_residual])
+def shuffled_halves(s):
+    x = s.input(6, 2, 20)
+    both = s.node("Reshape", s.node("Transpose", x, like=x, perm=[1, 0, 2]), like=x, shape=[2, 1, 6, 4, 5])
+    kept, other = (s.node("Slice", both, like=x, starts=[half], ends=[half + 1]) for half in (0, 1))
+    return kept, s.node("Conv", s.node("Reshape", other, like=x, shape=[1, 6, 4, 5]), s.constant(6, 6, 1, 1))
+
+
+@pytest.mark.parametrize("build", [reshaped_into_concat, delay_line, padded_residual, shuffled_halves])
 def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build):
     sketch = Sketch()
     comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")

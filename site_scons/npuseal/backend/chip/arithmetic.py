@@ -59,7 +59,7 @@ class _Compiled:
         self.graph, self.is_profiled = graph, any(layer.nodes for layer in layers)
         self.moves = {node.name for node in graph.nodes if keeps_codes(graph, node)}
         self.layers: dict[str, list[Layer]] = defaultdict(list)
-        self.starts: dict[str, int] = {}  # where each node's first layer is among all
+        self.ends: dict[str, int] = {}  # where each node's last layer is among all
         copies = {node.name for node in graph.nodes if node.op == "Requantize"}
         done: set[str] = set()
         for place, layer in enumerate(layers):
@@ -68,7 +68,7 @@ class _Compiled:
             done |= copies.intersection(names) if len(names) == 1 else set()
             for name in names:
                 self.layers[name].append(layer.model_copy(update={"nodes": names}))
-                self.starts.setdefault(name, place)
+                self.ends[name] = place
 
     def units(self) -> list[list[Node]]:
         """A node joins those before it that it was fused with, and any that only move values between them."""
@@ -84,22 +84,23 @@ class _Compiled:
 
     def are_fused(self, first: str, second: str) -> bool:
         """They share a layer; or the vendor has swapped them, or dropped one and left its work to the other."""
-        if not (first in self.starts and second in self.starts):
+        if not (first in self.ends and second in self.ends):
             return self.is_profiled
-        is_swapped = self.starts[second] < self.starts[first] and second not in self.moves
+        is_swapped = self.ends[second] < self.ends[first] and second not in self.moves
         return is_swapped or any(first in layer.nodes for layer in self.layers[second])
 
     def rule(self, nodes: Sequence[Node]) -> str:
         graph, (head, *rest) = self.graph, nodes
+        if any(tensor.is_float for tensor in graph.select(head.inputs + nodes[-1].outputs)):
+            return UNMODELLED  # even a copy may lose the smallest numbers
         if all(node.name in self.moves for node in nodes):
             return MOVED
         layers = self.layers[head.name]
         own = [layer for layer in layers if layer.operation not in REARRANGEMENTS] or layers
         kernels = {(layer.engine, layer.kernel) for layer in own}
-        is_float = any(tensor.is_float for tensor in graph.select(head.inputs + nodes[-1].outputs))
         is_one_layer = ({name for layer in own for name in layer.nodes} ^ {node.name for node in nodes}) <= self.moves
         has_epilogues = all(node.op in EPILOGUES or node.name in self.moves for node in rest)
-        if is_float or not (own and is_one_layer and has_epilogues) or (rest and own[-1].engine == "shader"):
+        if not (own and is_one_layer and has_epilogues) or (rest and own[-1].engine == "shader"):
             return UNMODELLED
         return next((name for name, rule in RULES.items() if rule.fits(graph, head, kernels)), UNMODELLED)
 

@@ -1,7 +1,7 @@
 """Which engine runs each node, and what the vendor's compiler estimates that it costs.
 
-Three things that a compile leaves are joined here. The log has a block for each operation, in the order of the NBG's
-layers. The NBG gives each layer an id. A trace file gives those ids for each step of the plan.
+Three things that a compile leaves are joined here. The log has a block for each operation, with its layer's number.
+The NBG gives the layers other ids, which rise in the same order. A trace file gives those ids for each step of the plan.
 """
 
 import json
@@ -70,8 +70,8 @@ def parse_profile(log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], 
     tiles = defaultdict(list)  # a large operation is done, and listed, in several
     for block in BLOCK.finditer(log):
         tiles[block["layer_id"], block["operation_id"]].append(block)
-    listed = list(dict.fromkeys(layer for layer, _ in tiles))
-    ids = dict(zip(listed, layer_ids, strict=True)) if len(listed) == len(layer_ids) else {}
+    listed = sorted({layer for layer, _ in tiles}, key=int)
+    ids = dict(zip(listed, sorted(layer_ids), strict=True)) if len(listed) == len(layer_ids) else {}
     nodes = _nodes_by_id(trace, plan)
     layers = [
         Layer(

@@ -185,9 +185,11 @@ def tp_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: tp.fully_connected(summed + bias, site.x, site.inputs[1], site.y))
 
 
-@rule(
-    "tp-copy", (*COPIES, "MaxPool"), "TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling"
-)
+# The LeakyRelu is the copy that a lowering puts before a cut or a Concat.
+TP_COPIES = ("TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling", "LeakyReluLayer")
+
+
+@rule("tp-copy", (*COPIES, "MaxPool"), *TP_COPIES)
 def tp_copy(site: Site) -> Function:
     """A change of scale, in floats of 16 significant bits."""
     return _copying(site, lambda codes, x, y: _looked_up(tp.copy(x, y), codes))
