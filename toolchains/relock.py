@@ -12,6 +12,10 @@ import rattler
 MACHINE = {"__glibc": "2.28", "__linux": "5.14", "__unix": "0"}
 
 
+def table(name: str, fields: dict[str, object]) -> list[str]:
+    return ["", f"[[{name}]]", *(f"{key} = {json.dumps(value)}" for key, value in fields.items())]
+
+
 def relock(path: Path) -> None:
     lock = tomllib.loads(path.read_text())
     machine = [
@@ -20,7 +24,7 @@ def relock(path: Path) -> None:
     ]
     records = asyncio.run(rattler.solve(["conda-forge"], lock["specs"], virtual_packages=machine))
     lines = [
-        "# Edit `specs` and `leave_out`; toolchains/relock.py writes the rest.",
+        "# Edit `specs`, `leave_out` and any `debian`; toolchains/relock.py writes the rest.",
         f"specs = {json.dumps(lock['specs'])}",
         f"leave_out = {json.dumps(lock['leave_out'])}",
     ]
@@ -34,8 +38,10 @@ def relock(path: Path) -> None:
                 "extension": ".conda" if record.file_name.endswith(".conda") else ".tar.bz2",
                 "size": record.size,
                 "sha256": record.sha256.hex(),
+                **({"license": record.license} if record.license else {}),
             }
-            lines += ["", "[[package]]", *(f"{key} = {json.dumps(value)}" for key, value in fields.items())]
+            lines += table("package", fields)
+    lines += [line for each in lock.get("debian", []) for line in table("debian", each)]
     path.write_text("\n".join(lines) + "\n")
 
 

@@ -47,6 +47,10 @@ class TimVxSdk(ConanFile):
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(sdk.extractfile(member).read())
 
+    def package_info(self) -> None:
+        self.cpp_info.libs = ["tim-vx"]
+        self.runenv_info.define_path("VIVANTE_SDK_DIR", self.package_folder)  # for the shader compiler's header
+
     def _download(self, package: dict) -> Path:
         requirement = Path(self.build_folder, "requirement.txt")
         requirement.write_text("{name}=={version} --hash=sha256:{sha256}\n".format_map(package))

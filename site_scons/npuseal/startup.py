@@ -1,11 +1,15 @@
 """Set up a process that is npuseal's own. This module is light, as even a build with nothing to do imports it."""
 
 import atexit
+import ctypes
 import gc
 import logging
 import os
+import signal
 
 from npuseal.text import printable
+
+PR_SET_PDEATHSIG = 1
 
 
 def tune_startup() -> None:
@@ -14,6 +18,11 @@ def tune_startup() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
     gc.set_threshold(100_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # nor is there any point in collecting at the end
+
+
+def end_with_parent(how: signal.Signals) -> None:
+    """For a child process: have the kernel send it this signal once its parent is gone."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, how)
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -11,7 +11,7 @@ import pytest
 from board_libraries import driver_library, tim_vx_library
 from bundles import flipped
 from graphs import ERF_MASK
-from images import ext4_from, squashfs_from
+from images import image_from
 from npuseal.errors import InputError, RefusedError
 from npuseal.images import open_image
 from npuseal.images.folder import Folder as FolderImage
@@ -20,10 +20,12 @@ from npuseal.publish.audit import Auditor
 from npuseal.publish.commands import publish
 from npuseal.publish.install import Publisher, load_trust
 from npuseal.publish.linking import Linkage
+from npuseal.publish.place import Place
 from npuseal.publish.prefix import InstallPrefix
 from projects import Folder
 
-KINDS = ["folder", "ext4", "squashfs"]
+FORMATS = ("erofs", "tar", "cpio", "tar.zst", "sparse", "wic")
+KINDS = ["folder", "ext4", "squashfs", *(pytest.param(kind, marks=pytest.mark.slow) for kind in FORMATS)]
 PREFIX = "opt/npuseal"
 OLD, NEW, OTHER = "old.tar", "dist/erf_mask-sim.tar", "dist/other-sim.tar"
 
@@ -48,15 +50,13 @@ def make_image(shop, tmp_path):
     def make(kind="folder"):
         if kind == "folder":
             return shutil.copytree(shop / "root", tmp_path / "root", copy_function=os.link)
-        path = tmp_path / f"root.{kind}"
-        ext4_from(shop / "root", path, 48) if kind == "ext4" else squashfs_from(shop / "root", path)
-        return path
+        return image_from(kind, shop / "root", tmp_path / f"root.{kind}", 24)
 
     return make
 
 
-def put(shop, image, *bundles, **options):
-    return publish(Project(shop.root), [shop / bundle for bundle in bundles], image, **options)
+def put(shop, image, *bundles, prefix="/opt/npuseal", **options):
+    return publish(Project(shop.root), [shop / bundle for bundle in bundles], Place(image, prefix), **options)
 
 
 def state(shop, image, trust=None):
@@ -95,6 +95,8 @@ def test_publish_again_upgrade_and_roll_back(shop, built, make_image, kind):
     assert state(shop, image) == ({"erf_mask": 1, "other": 1}, [])
     with pytest.raises(RefusedError, match="no earlier version"):
         rollback(shop, image)
+    assert shop.digest() in shop.npuseal("prune", "--image", image).stdout
+    assert state(shop, image) == ({"erf_mask": 1, "other": 1}, [])
 
 
 def test_what_ships_is_read_only_and_cannot_compile(shop, built, make_image):
@@ -368,10 +370,18 @@ print(json.dumps([each == old for each in outcomes]))
 """
 
 
-@pytest.mark.parametrize(("kind", "stride"), [("folder", 1), ("ext4", 11), ("squashfs", 11)])
+@pytest.mark.parametrize(
+    ("kind", "stride"),
+    [
+        ("folder", 1),
+        ("ext4", 11),
+        ("squashfs", 11),
+        *(pytest.param(kind, 23, marks=pytest.mark.slow) for kind in FORMATS),
+    ],
+)
 def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(shop, make_image, kind, stride):
     put(shop, image := make_image(kind), OLD)
-    path = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    path = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path]), "TMPDIR": str(image.parent)}
     was_old = json.loads(shop.run(sys.executable, "-c", KILL_AT_EACH_STEP, shop.root, image, stride, env=path).stdout)
     assert (was_old[0], was_old[-1]) == (True, False)
     assert state(shop, image) == ({"erf_mask": 2, "other": 1}, [])
@@ -391,10 +401,10 @@ def test_a_full_disk_leaves_the_old_state_and_the_next_run_succeeds(shop, make_i
     assert "Published into" in printed
 
 
-@pytest.mark.parametrize("kind", ["folder", "ext4"])
-def test_eight_publishers_at_once(shop, make_image, kind):
-    image = make_image(kind)
+@pytest.mark.parametrize("kind", KINDS)
+def test_several_publishers_at_once(shop, make_image, kind):
+    image, bundles = make_image(kind), [NEW, OTHER] * (4 if kind == "folder" else 2)
     with ThreadPoolExecutor(8) as pool:
-        results = pool.map(lambda bundle: shop.npuseal("publish", bundle, "--image", image), [NEW, OTHER] * 4)
+        results = pool.map(lambda bundle: shop.npuseal("publish", bundle, "--image", image), bundles)
     assert sum("Published into" in result.stdout for result in results) == 2
     assert state(shop, image) == ({"erf_mask": 1, "other": 1}, [])

@@ -1,4 +1,5 @@
 import base64
+import copy
 import json
 import os
 import pty
@@ -13,16 +14,21 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given
 from hypothesis import strategies as st
 from securesystemslib.dsse import Envelope
+from securesystemslib.signer import Signature
 
 from bundles import flipped, resealed, verified
+from images import call, system
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.errors import InputError, RefusedError
+from npuseal.execution.evidence import write_evidence
 from npuseal.schema import sha256
 from npuseal.trust import TRUST_FILE, Approval, Trust, check_approval, keys, parse_trust, require_approved
 from npuseal.trust.approval import sign
 from npuseal.trust.document import Key, Revocation
 from npuseal.trust.envelope import PAYLOAD_TYPE, encode_envelope, parse_envelope
+from npuseal.trust.evidence import Evidence
+from projects import REPOSITORY
 
 CLAIM = Approval(bundle="a" * 64, manifest="b" * 64, graph="g", target="t", policy="c" * 64, release=3)
 APPROVAL = "b.tar.approval.json"
@@ -92,7 +98,7 @@ def test_an_approval_is_refused(envelope, trust, message):
 
 
 @pytest.mark.parametrize(
-    "text", ['{"threshold": 0}', '{"threshold": true}', '{"format": 2}', '{"revoked": []}', '{"keys": [], "keys": []}']
+    "text", ['{"threshold": 0}', '{"threshold": true}', '{"format": 3}', '{"revoked": []}', '{"keys": [], "keys": []}']
 )
 def test_a_bad_trust_file_is_refused(text):
     with pytest.raises(InputError, match=r"^trust\.json: "):
@@ -152,10 +158,10 @@ def checked(data):
 
 @pytest.mark.parametrize("field", ["bundle", "manifest", "graph", "target", "policy"])
 def test_an_approval_of_something_else_is_refused(checked, field):
-    approval = Approval.of(checked, 1)
-    assert require_approved(checked, sign(approval, ANN), "a", ONE).bundle == checked.bundle.digest
+    approval, trust = Approval.of(checked, 1), ONE.model_copy(update={"same_policy": field == "policy"})
+    assert require_approved(checked, sign(approval, ANN), "a", trust).bundle == checked.bundle.digest
     with pytest.raises(RefusedError, match=f"another {field}: expected {getattr(approval, field)}, found 0000"):
-        require_approved(checked, sign(replace(approval, **{field: "0" * 64}), ANN), "a", ONE)
+        require_approved(checked, sign(replace(approval, **{field: "0" * 64}), ANN), "a", trust)
 
 
 @pytest.fixture
@@ -235,15 +241,15 @@ def test_a_passphrase_is_asked_for_on_a_terminal(project):
 
 
 def test_the_wrong_kind_of_key_is_named(cli, project):
-    other = ec.generate_private_key(ec.SECP256R1())
+    other = ec.generate_private_key(ec.SECP384R1())
     project.write("ec.key", other.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
     project.write("ec.pub", other.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
     for line, message in {
         "trust add ann.key": "found a private one",
-        "trust add ec.pub": "expected an Ed25519 key",
+        "trust add ec.pub": "or ECDSA P-256 key, found secp384r1",
         "trust add SConstruct": "expected a public key",
         "approve b.tar --key ann.pub": "found a public one",
-        "approve b.tar --key ec.key": "expected an Ed25519 key",
+        "approve b.tar --key ec.key": "or ECDSA P-256 key, found secp384r1",
         "approve b.tar --key SConstruct": "expected a private key",
     }.items():
         assert message in cli(line, 2)
@@ -313,3 +319,134 @@ def test_a_mistyped_revocation_is_not_taken_for_done(cli, project):
     assert "all 64 digits" in cli("revoke 59da84ca", 2)
     assert "expected a bundle" in cli("revoke SConstruct", 2)
     assert trusted(project).revocations == ()
+
+
+def test_keys_are_listed_and_removed_by_name_id_or_file(cli, project):
+    for name in ("bob", "cy"):
+        cli(f"keygen --out {name}")
+        cli(f"trust add {name}.pub")
+    cli("revoke b.tar --reason clips")
+    listed = json.loads(cli("trust list --json"))
+    assert [key["name"] for key in listed["keys"]] == ["ann", "bob", "cy"]
+    assert re.search(r"1 of 3 key(.|\n)*ed25519 bob(.|\n)*revoked .* clips", cli("trust list"))
+    assert "Its keys are: ann" in cli("trust remove dan", 2)
+    assert "no longer trusts bob" in cli(f"trust remove {listed['keys'][1]['id'][:8].upper()}")
+    cli("trust remove cy.pub")
+    assert "trust 1 more key" in cli("trust remove ann")
+    assert (trusted(project).keys, len(trusted(project).revocations)) == ((), 1)
+
+
+def p256_files(project, name):
+    key = ec.generate_private_key(ec.SECP256R1())
+    project.write(f"{name}.key", key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
+    project.write(f"{name}.pub", key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
+
+
+def test_a_p256_key_approves_once_and_moves_the_trust_file_to_format_2(cli, project, checked):
+    assert json.loads((project / TRUST_FILE).read_text())["format"] == 1
+    p256_files(project, "p")
+    cli("trust add p.pub")
+    cli("approve b.tar --key p.key")
+    assert "already approved" in cli("approve b.tar --key p.key")
+    assert (approved(project, checked).signers, trusted(project).format) == ((trusted(project).keys[1].id,), 2)
+    with pytest.raises(InputError, match="keys"):
+        parse_trust(json.dumps({"keys": [{"name": "", "p256": "04" + "1" * 128}]}).encode(), "t")
+
+
+@pytest.mark.parametrize("passphrase", ["", "sesame"])
+def test_an_openssh_key_approves(cli, project, checked, passphrase):
+    call(system("ssh-keygen"), "-q", "-a", "1", "-t", "ed25519", "-N", passphrase, "-f", project / "id_ed25519")
+    cli("trust add id_ed25519.pub")
+    assert "found a public one" in cli("approve b.tar --key id_ed25519.pub", 2)
+    if passphrase:
+        assert "passphrase is wrong" in cli("approve b.tar --key id_ed25519", 2, "barley")
+    cli("approve b.tar --key id_ed25519", passphrase=passphrase)
+    assert approved(project, checked).signers == (trusted(project).keys[1].id,)
+
+
+def test_a_key_comes_from_the_environment(cli, project, checked, monkeypatch):
+    assert "RELEASE_KEY is not set" in cli("approve b.tar --key env:RELEASE_KEY", 2)
+    monkeypatch.setenv("RELEASE_KEY", (project / "ann.key").read_text().replace("\n", "\\n"))
+    cli("approve b.tar --key env:RELEASE_KEY")
+    assert approved(project, checked).signers
+
+
+def test_a_pkcs11_token_approves(cli, project, checked, monkeypatch):
+    (project / "tokens").mkdir()
+    settings = project.write("softhsm.conf", f"directories.tokendir = {project / 'tokens'}")
+    monkeypatch.setenv("SOFTHSM2_CONF", str(settings))
+    monkeypatch.setenv("PYKCS11LIB", "/usr/lib/softhsm/libsofthsm2.so")
+    p256_files(project, "p")
+    call(system("softhsm2-util"), "--init-token", "--free", "--label", "t", "--pin", "1234", "--so-pin", "5678")
+    call(system("softhsm2-util"), "--import", "p.key", "--token", "t", "--label", "k", "--id", "07", "--pin", "1234")
+    (project / "p.key").unlink()
+
+    def approve(key, pin, status):
+        return project.npuseal(
+            "approve", "b.tar", "--key", key, env={"NPUSEAL_KEY_PASSPHRASE": pin}, status=status
+        ).stderr
+
+    project.npuseal("trust", "add", "hsm:7?label=t")
+    assert "already trusts" in cli("trust add p.pub")
+    assert "PinIncorrect" in approve("hsm:7?label=t", "0000", 2)
+    assert "No PKCS#11 token found" in approve("hsm:7?label=other", "1234", 2)
+    assert not (project / APPROVAL).exists()
+    approve("hsm:7?label=t", "1234", 0)
+    assert approved(project, checked).signers == (trusted(project).keys[1].id,)
+
+
+def test_a_cloud_key_says_which_extra_it_needs(cli):
+    assert "securesystemslib[awskms]" in cli("approve b.tar --key awskms:alias/release", 3)
+
+
+def test_a_signer_that_uses_another_key_is_caught():
+    impostor = copy.copy(ANN)
+    impostor.sign = lambda payload: Signature(ANNS.id, BOB.sign(payload).signature)
+    with pytest.raises(RefusedError, match="its own public half refuses"):
+        sign(CLAIM, impostor)
+
+
+@pytest.mark.parametrize("key", ["ann", "p"])
+def test_the_manuals_cosign_command_verifies_an_approval(cli, project, data, key):
+    p256_files(project, "p")
+    write_evidence(project / "b.tar.evidence", run_of(sha256(data)))
+    cli(f"approve b.tar --key {key}.key")
+    (line,) = re.findall(r"(?m)^cosign (.*)", (REPOSITORY / "docs/approval.md").read_text().replace("\\\n", ""))
+    command = [system("cosign"), *line.replace("dist/erf_mask-sim", "b").replace("release.", f"{key}.").split()]
+    assert b"Verified OK" in call(*command, env={"HOME": str(project.root)}).stderr
+    project.write("b.tar", flipped(data, 9000))
+    call(*command, env={"HOME": str(project.root)}, status=1)
+
+
+def run_of(digest, **fields):
+    return Evidence(
+        **{"bundle": digest, "time": "t", "mode": "build", "verdict": "pass", "ran_on": None, "device": ""} | fields
+    )
+
+
+def test_an_approval_signs_its_evidence_and_a_second_key_joins_it_after_another_run(cli, project, checked):
+    first = write_evidence(project / "b.tar.evidence", run_of(checked.bundle.digest))
+    write_evidence(project / "b.tar.evidence", run_of("0" * 64))
+    cli("keygen --out bob")
+    cli("trust add bob.pub --threshold 2")
+    cli("approve b.tar --key ann.key")
+    write_evidence(project / "b.tar.evidence", run_of(checked.bundle.digest, mode="soak"))
+    cli("approve b.tar --key bob.key")
+    assert approved(project, checked).evidence == (sha256(first.read_bytes()),)
+    first.unlink()
+    assert "on other evidence" in cli("approve b.tar --key bob.key")
+
+
+def test_a_claim_to_have_run_on_a_device_needs_that_runs_record(cli, project, data, checked):
+    claim = checked.bundle.manifest.qualification.model_copy(update={"ran_on": "device"})
+    digest = sha256(project.write("b.tar", resealed(data, qualification=claim)).read_bytes())
+    write_evidence(
+        project / "b.tar.evidence", run_of(digest, ran_on="device", record={"qualify": {"sandbox": "bwrap"}})
+    )
+    assert "has no record of that run" in cli("approve b.tar --key ann.key", 1)
+    assert "not checked  its claim to have run on a device" in cli("verify b.tar")
+    cli("report b.tar -o page.html")
+    assert "NO RECORD" in (project / "page.html").read_text()
+    write_evidence(project / "b.tar.evidence", run_of(digest, ran_on="device", record={"qualify": {"url": "ssh://a"}}))
+    assert "on a device" in cli("approve b.tar --key ann.key")
+    assert "not checked" not in cli("verify b.tar")

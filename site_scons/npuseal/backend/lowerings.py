@@ -226,8 +226,8 @@ def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Te
         # Channels of zeros, as in a residual block. The vendor loses the whole graph's profile to its own Pad, and
         # to a Concat of constants that are not copied first.
         zeros = [np.full((x.shape[0], count, *x.shape[2:]), x.zero_point, x.dtype) for count in op.pairs[1]]
-        front, back = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in zeros)
-        operands = [*front, _own_memory(plan, x), *back]
+        before, after = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in zeros)
+        operands = [*before, _own_memory(plan, x), *after]
         plan.add(kernels.concat, operands, outputs, axis=vendor_axis(1, 4), count=len(operands))
         return
     front, back = zip(*vendor_order(op.pairs), strict=True)

@@ -11,7 +11,7 @@ from npuseal import __version__, files
 from npuseal.build import signatures as on
 from npuseal.build.build import Build
 from npuseal.bundle.members import policy_of
-from npuseal.errors import InputError, unknown
+from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.settings import VIRTUAL
 from npuseal.text import format_facts, load_json, printable
 from npuseal.tools import BUILD_TOOLS
@@ -271,6 +271,7 @@ def seal_bundle(build: Build) -> str:
     from npuseal.bundle.verify import verify
     from npuseal.execution.evidence import record_build
     from npuseal.schema import sha256
+    from npuseal.trust.evidence import is_live
 
     shown, claims = build.project.show(build.bundle), _claims(build)
     members = {**{name: build.read(name) for name in written(build, SEALED)}, **build.libraries}
@@ -282,6 +283,10 @@ def seal_bundle(build: Build) -> str:
     data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
     bundle = verify(open_bundle(data, shown), build.target, build.project.policy, is_own=True).bundle
     runs = [load_json(build.read(name), name) for name in (COMPILE_RUNS, QUALIFY_RUNS)]
+    for claim, run in ((claims.origin, runs[0].get("a1")), (claims.qualification.ran_on, runs[1].get("qualify"))):
+        if claim == "device" and not is_live(run):
+            found = f"{build.folder}: it says that a device was used, and has no record of that"
+            raise RefusedError(found, "Run `scons -c`.")
     record_build(build.bundle, bundle, runs[0] | runs[1])
     files.write(build.bundle, data)
     facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": _advice(build, claims, shown)}

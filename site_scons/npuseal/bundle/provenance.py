@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.manifest import Claims
@@ -30,6 +31,8 @@ class Package(Model):
     name: str
     version: str
     sha256: Sha256
+    purl: str = ""  # this and the licence are for the SBOM alone
+    license: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,17 @@ class Tools:
 
     @classmethod
     def of(cls, npuseal: str, locked: Iterable[Mapping[str, Any]]) -> "Tools":
-        """Only a package's name, version and hash are kept: where it was fetched is the machine's affair."""
-        distinct = sorted({(each["name"], each["version"], each["sha256"]) for each in locked})
-        return cls(npuseal, tuple(Package(name=n, version=v, sha256=digest) for n, v, digest in distinct))
+        """Where a package was fetched is the machine's affair, and is not kept."""
+        fields = ("name", "version", "sha256", "license")
+        distinct = {Package(**{key: each[key] for key in fields if key in each}, purl=_purl(each)) for each in locked}
+        return cls(npuseal, tuple(sorted(distinct, key=lambda each: (each.name, each.version, each.sha256))))
+
+
+def _purl(locked: Mapping[str, Any]) -> str:
+    name, version = (quote(locked[key], safe="") for key in ("name", "version"))
+    if "build" not in locked:
+        return f"pkg:pypi/{name}@{version}"
+    return f"pkg:conda/{name}@{version}?build={locked['build']}&channel=conda-forge&subdir={locked['subdir']}"
 
 
 def records(claims: Claims, hashes: Mapping[str, str], tools: Tools) -> dict[str, bytes]:
@@ -125,8 +136,19 @@ def _provenance(claims: Claims, hashes: Mapping[str, str], made: Mapping[str, st
 def _sbom(claims: Claims, made: Mapping[str, str], tools: Tools) -> dict[str, Any]:
     """Written directly, as importing CycloneDX's library would add 0.1 s to every seal and verify."""
 
-    def component(kind: str, name: str, digest: str, **more: str) -> dict[str, Any]:
-        return {"type": kind, "name": name, "hashes": [{"alg": "SHA-256", "content": digest}], **more}
+    def component(kind: str, name: str, digest: str, **more: object) -> dict[str, Any]:
+        stated = {key: value for key, value in more.items() if value}
+        return {"type": kind, "name": name, "hashes": [{"alg": "SHA-256", "content": digest}], **stated}
+
+    def file(name: str, digest: str) -> dict[str, Any]:
+        purl = f"pkg:generic/{claims.graph}-{claims.target}/{quote(name.rpartition('/')[2])}?checksum=sha256:{digest}"
+        return component("file", name, digest, scope="required", purl=purl)
+
+    def tool(each: Package) -> dict[str, Any]:
+        """Its scope is CycloneDX's word for what is not there at run time. Not every licence is an SPDX expression."""
+        licenses = each.license and [{"license": {"name": each.license}}]
+        more = {"version": each.version, "scope": "excluded", "purl": each.purl, "licenses": licenses}
+        return component("library", each.name, each.sha256, **more)
 
     return {
         "bomFormat": "CycloneDX",
@@ -136,9 +158,5 @@ def _sbom(claims: Claims, made: Mapping[str, str], tools: Tools) -> dict[str, An
             "component": {"type": "application", "name": f"{claims.graph}-{claims.target}"},
             "tools": {"components": [{"type": "application", "name": "npuseal", "version": tools.npuseal}]},
         },
-        "components": [
-            *(component("file", name, digest, scope="required") for name, digest in made.items()),
-            # "excluded" is CycloneDX's word for what is not there at run time.
-            *(component("library", p.name, p.sha256, version=p.version, scope="excluded") for p in tools.packages),
-        ],
+        "components": [*map(file, made, made.values()), *map(tool, tools.packages)],
     }

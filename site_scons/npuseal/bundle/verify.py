@@ -1,6 +1,11 @@
-"""Repeat every static check of a build from the bundle's bytes, under the verifier's target and policies."""
+"""Repeat every static check of a build from the bundle's bytes, under the verifier's target and policies.
 
-from collections.abc import Callable, Mapping
+`verify_shipped` is the one list of checks on what reaches a device: `verify`, `approve`, `publish`, `audit` and
+`rollback` all run it. `verify` adds those on the members that stay out of an image.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from npuseal import policy
@@ -27,50 +32,57 @@ class Verified:
     bundle: Bundle
     target: Target
     nbg: Nbg
-    reports: Mapping[str, policy.Report]
+    reports: Mapping[str, policy.Report]  # of each binary that is there
+    policies: Mapping[str, policy.Policy]  # for each binary that was sealed
+    not_checked: tuple[str, ...] = ()  # rules that are newer than the bundle's format
+    newer_rules: tuple[str, ...] = ()  # that it passes, and was not sealed under
 
 
 def verify(
     bundle: Bundle, target: Target, policy_named: Callable[[str], policy.Policy], *, is_own: bool = False
 ) -> Verified:
     """`is_own` is for the build that wrote the sealed policy reports itself, and need not write them again."""
-    manifest, graph, source = bundle.manifest, bundle.graph, bundle.source
-    if manifest.origin not in target.origins:
-        accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
-        raise RefusedError(f"{source}: its NBG's origin is {manifest.origin}, and {accepted}")
-    if manifest.qualification.ran_on == "simulator" and "simulator" not in target.origins:
-        raise RefusedError(
-            f"{source}: it was qualified on the simulator, which the target {target.name} does not accept"
-        )
-    if graph.is_contract and manifest.origin != "imported":
-        raise RefusedError(
-            f"{source}: its origin is {manifest.origin}, but a bare contract cannot be compiled", ALTERED
-        )
+    _check_origin(bundle, target)  # before all else, as it decides which members there are
     _check_members(bundle)
-    policies = {
-        name: policy_named(policy_of(name, manifest.runtime)).for_format(manifest.format)
-        for name, member in binaries_of(bundle.manifest.graph).items()
-        if member in bundle.members
-    }
-    try:
+    verified = verify_shipped(bundle, target, policy_named, is_own=is_own)
+    with _refusing():
+        if bundle.manifest.format > 1 and bundle.plan:
+            check_plan(bundle.plan, bundle.graph, f"{bundle.source}: plan.json")
+    _check_qualification(bundle)
+    check_records(bundle)
+    return verified
+
+
+def verify_shipped(
+    bundle: Bundle, target: Target, policy_named: Callable[[str], policy.Policy], *, is_own: bool = False
+) -> Verified:
+    """For a whole bundle, or for as much of one as an image holds."""
+    manifest, graph, source = bundle.manifest, bundle.graph, bundle.source
+    _check_origin(bundle, target)
+    binaries = {kind: member for kind, member in binaries_of(manifest.graph).items() if member in manifest.files}
+    today = {kind: policy_named(policy_of(kind, manifest.runtime)) for kind in binaries}
+    policies = {kind: rules.for_format(manifest.format) for kind, rules in today.items()}
+    with _refusing():
         if manifest.origin == "imported":
             check_import(manifest.files["graph.nb"], f"{source}: graph.nb", graph, target)
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target, manifest.origin)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
-        if bundle.plan and manifest.format > 1:
-            check_plan(bundle.plan, graph, f"{source}: plan.json")
         if bundle.arithmetic:
             check_arithmetic(graph, bundle.arithmetic, f"{source}: arithmetic.json")
-        for name in _libraries(bundle):
+        for name in _libraries(bundle).intersection(bundle.members):
             check_library(name.removeprefix("lib/"), bundle.member(name), f"{source}: {name}", target)
         target = sealed_target(bundle.members, source, target)
-        reports = {name: _check_binary(bundle, target, name, rules, is_own=is_own) for name, rules in policies.items()}
-    except InputError as error:  # the bundle was read; what is inside it is refused
-        raise RefusedError(error.message, ALTERED) from None
-    _check_qualification(bundle)
-    check_records(bundle)
-    return Verified(bundle, target, nbg, reports)
+        there = [kind for kind, member in binaries.items() if member in bundle.members]
+        reports = {kind: _check_binary(bundle, target, kind, policies[kind], is_own=is_own) for kind in there}
+        newer = [f"{rule} on {binaries[kind]}" for kind in there for rule in _newer(bundle, kind, policies[kind])]
+    not_checked = [
+        f"the rule {rule} on {binaries[kind]}, which is not for bundles of format {manifest.format}"
+        for kind in there
+        for rule in today[kind].rule_ids
+        if rule not in policies[kind].rule_ids
+    ]
+    return Verified(bundle, target, nbg, reports, policies, tuple(not_checked), tuple(newer))
 
 
 def subject_of(bundle: Bundle, member: str, target: Target) -> policy.Subject:
@@ -84,6 +96,28 @@ def subject_of(bundle: Bundle, member: str, target: Target) -> policy.Subject:
         sealed_tables=bundle.tables,
         sealed_arithmetic=bundle.arithmetic,
     )
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """The bundle was read, so what cannot be read inside it is refused."""
+    try:
+        yield
+    except InputError as error:
+        raise RefusedError(error.message, ALTERED) from None
+
+
+def _check_origin(bundle: Bundle, target: Target) -> None:
+    manifest, source = bundle.manifest, bundle.source
+    if manifest.origin not in target.origins:
+        accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
+        raise RefusedError(f"{source}: its NBG's origin is {manifest.origin}, and {accepted}")
+    if manifest.qualification.ran_on == "simulator" and "simulator" not in target.origins:
+        found = f"it was qualified on the simulator, which the target {target.name} does not accept"
+        raise RefusedError(f"{source}: {found}")
+    if bundle.graph.is_contract and manifest.origin != "imported":
+        found = f"its origin is {manifest.origin}, but a bare contract cannot be compiled"
+        raise RefusedError(f"{source}: {found}", ALTERED)
 
 
 def _check_members(bundle: Bundle) -> None:
@@ -117,17 +151,31 @@ def _expected_members(bundle: Bundle) -> set[str]:
     return names
 
 
-def _check_binary(bundle: Bundle, target: Target, name: str, rules: policy.Policy, *, is_own: bool) -> policy.Report:
-    member = binaries_of(bundle.manifest.graph)[name]
-    source = f"{bundle.source}: {member}"
-    sealed = bundle.record(policy.Report, f"policy/{name}.json")
+def _sealed_report(bundle: Bundle, kind: str) -> policy.Report | None:
+    """None in an image, where they are not published."""
+    return bundle.record(policy.Report, name) if (name := f"policy/{kind}.json") in bundle.members else None
+
+
+def _newer(bundle: Bundle, kind: str, rules: policy.Policy) -> list[str]:
+    sealed = _sealed_report(bundle, kind)
+    return [rule for rule in rules.rule_ids if sealed and rule not in {each.rule for each in sealed.results}]
+
+
+def _check_binary(bundle: Bundle, target: Target, kind: str, rules: policy.Policy, *, is_own: bool) -> policy.Report:
+    member, sealed = binaries_of(bundle.manifest.graph)[kind], _sealed_report(bundle, kind)
     passed = (bundle.manifest.files[member], rules.digest, "pass")
-    if is_own and (sealed.binary_sha256, sealed.policy_sha256, sealed.verdict) == passed:
+    if is_own and sealed and (sealed.binary_sha256, sealed.policy_sha256, sealed.verdict) == passed:
         return sealed
     report = policy.check(rules, subject_of(bundle, member, target))
-    report.require_pass(source)
-    if (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
-        raise RefusedError(f"{bundle.source}: policy/{name}.json is no pass for this binary", ALTERED)
+    try:
+        report.require_pass(f"{bundle.source}: {member}")
+    except RefusedError as error:
+        if newer := [each.rule for each in report.results if each.failed and each.rule in _newer(bundle, kind, rules)]:
+            error.message += f"\n  The policy that it was sealed under had no rule {', '.join(newer)}."
+            error.hint += f"\nBuild the bundle again, or waive that in policy/{rules.name}.toml."
+        raise
+    if sealed and (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
+        raise RefusedError(f"{bundle.source}: policy/{kind}.json is no pass for this binary", ALTERED)
     return report
 
 

@@ -41,6 +41,7 @@ COMMANDS = {
     "publish": "publish",
     "audit": "publish",
     "rollback": "publish",
+    "prune": "publish",
 }
 
 VERBOSITY = "npuseal.verbosity"  # its key in click's `Context.meta`

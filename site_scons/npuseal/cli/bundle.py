@@ -6,7 +6,9 @@ import click
 
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.options import PATH
+from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
+from npuseal.trust.evidence import evidence_folder, is_claim_unbacked
 
 
 @click.command()
@@ -16,10 +18,22 @@ def verify(bundle: Path, as_json: bool) -> None:
     """Repeat every static check from a bundle's bytes."""
     verified = Project.here().verified(bundle)
     digest, manifest = verified.bundle.digest, verified.bundle.manifest
+    not_checked = list(verified.not_checked)
+    if manifest.qualification.ran_on == "device" and is_claim_unbacked(
+        verified.bundle, read_evidence(evidence_folder(bundle))
+    ):
+        not_checked.append(f"its claim to have run on a device: {evidence_folder(bundle)} has no record of that run")
     if as_json:
         reports = {name: report.model_dump(mode="json") for name, report in verified.reports.items()}
         print_json(
-            {"verdict": "pass", "digest": digest, "manifest": manifest.model_dump(mode="json"), "policy": reports}
+            {
+                "verdict": "pass",
+                "digest": digest,
+                "manifest": manifest.model_dump(mode="json"),
+                "policy": reports,
+                "not_checked": not_checked,
+                "newer_rules": verified.newer_rules,
+            }
         )
         return
     waived = [
@@ -29,4 +43,5 @@ def verify(bundle: Path, as_json: bool) -> None:
         f"; waived: {', '.join(waived)}" if waived else ""
     )
     title = f"Verified {bundle}: {manifest.graph} for {manifest.target}{manifest.qualification.warning}"
-    print_facts(title, {"sha256": digest, "policy": policy, **manifest.facts()})
+    more = {"newer rules": ", ".join(verified.newer_rules), "not checked": "\n".join(not_checked)}
+    print_facts(title, {"sha256": digest, "policy": policy, **manifest.facts()} | {k: v for k, v in more.items() if v})

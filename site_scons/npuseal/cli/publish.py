@@ -1,7 +1,9 @@
 """Put approved bundles into images, and look after them there."""
 
 import dataclasses
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -10,9 +12,23 @@ from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.options import PATH, prefix_option, trust_option
 from npuseal.project import Project
 from npuseal.publish import commands
-from npuseal.text import format_facts, printable
+from npuseal.publish.place import Place, parse_mounts
+from npuseal.text import count, format_facts, printable
 
-image_option = click.option("--image", "path", type=PATH, required=True, help="A folder, or an ext4 or squashfs file.")
+image_option = click.option("--image", "path", type=PATH, required=True, help="A root file system, or a disk.")
+
+
+def place_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `place`, in place of `path` and the options that say where in it."""
+
+    @prefix_option
+    @click.option("--partition", type=click.IntRange(1), metavar="N", help="Of a disk. Default: the root partition.")
+    @click.option("--mount", multiple=True, metavar="/FOLDER=FILE", help="Another partition; of a disk, FILE:N.")
+    @functools.wraps(command)
+    def with_place(path: Path, prefix: str, partition: int | None, mount: tuple[str, ...], **others: object) -> None:
+        command(place=Place(path, prefix, partition, parse_mounts(mount)), **others)
+
+    return with_place
 
 
 @click.group()
@@ -35,18 +51,19 @@ def new(folder: Path, target: str) -> None:
 @image_option
 @click.option("--target", help="The image's target, if it has none recorded yet.")
 @trust_option
-@prefix_option
+@place_options
 @click.option("--allow-older", is_flag=True, help="Accept a lower release number than the image has.")
+@click.option("--approval-only", is_flag=True, help="Renew published versions' approvals; leave `current` alone.")
 @click.option("--verity", is_flag=True, help="Append a dm-verity hash tree to a squashfs image.")
 @click.option("--base", type=PATH, metavar="DIR", help="Make a new squashfs image from this root file system.")
 @json_option
 def publish(
     bundles: tuple[Path, ...],
-    path: Path,
+    place: Place,
     target: str | None,
     trust_file: Path | None,
-    prefix: str,
     allow_older: bool,
+    approval_only: bool,
     verity: bool,
     base: Path | None,
     as_json: bool,
@@ -55,11 +72,11 @@ def publish(
     publication = commands.publish(
         Project.here(),
         bundles,
-        path,
+        place,
         trust_file=trust_file,
         target=target,
-        prefix=prefix,
         allow_older=allow_older,
+        approval_only=approval_only,
         verity=verity,
         base=base,
     )
@@ -72,11 +89,11 @@ def publish(
 @click.command()
 @click.argument("path", type=PATH)
 @trust_option
-@prefix_option
+@place_options
 @json_option
-def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> None:
+def audit(place: Place, trust_file: Path | None, as_json: bool) -> None:
     """Check everything published in a folder or image again."""
-    audited = commands.audit(Project.here(), path, trust_file=trust_file, prefix=prefix)
+    path, audited = place.image, commands.audit(Project.here(), place, trust_file)
     record, facts, problems = audited.record, audited.facts, audited.problems
     if as_json:
         found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
@@ -97,9 +114,28 @@ def audit(path: Path, trust_file: Path | None, prefix: str, as_json: bool) -> No
 @click.argument("graph")
 @image_option
 @trust_option
-@prefix_option
-def rollback(graph: str, path: Path, trust_file: Path | None, prefix: str) -> None:
+@place_options
+def rollback(graph: str, place: Place, trust_file: Path | None) -> None:
     """Make a graph's previous version current again."""
-    done = commands.rollback(Project.here(), graph, path, trust_file=trust_file, prefix=prefix)
-    text = format_facts(f"Rolled back in {path}", {graph: done.digest, **done.facts})
+    done = commands.rollback(Project.here(), graph, place, trust_file)
+    text = format_facts(f"Rolled back in {place.image}", {graph: done.digest, **done.facts})
     click.echo(commands.with_not_checked(text, done.not_checked))
+
+
+@click.command()
+@click.argument("graphs", metavar="[GRAPH]...", nargs=-1)
+@image_option
+@click.option("--keep", type=click.IntRange(0), default=0, show_default=True, help="Earlier versions to keep.")
+@trust_option
+@place_options
+@json_option
+def prune(graphs: tuple[str, ...], place: Place, keep: int, trust_file: Path | None, as_json: bool) -> None:
+    """Remove old versions from an image, and never a current one."""
+    done = commands.prune(Project.here(), graphs, place, keep, trust_file)
+    if as_json:
+        print_json({"verdict": "pass", **dataclasses.asdict(done)})
+        return
+    removed = count(sum(map(len, done.removed.values())), "old version")
+    title = f"Removed {removed} from {place.image}" if done.removed else f"Nothing to remove from {place.image}"
+    facts = {graph: "\n".join(digests) for graph, digests in done.removed.items()}
+    click.echo(commands.with_not_checked(format_facts(title, facts | done.facts), done.not_checked))

@@ -16,12 +16,16 @@ from npuseal.project import Project
 from npuseal.publish import approve as approving
 from npuseal.publish import trust_file as trusting
 from npuseal.publish.keys import create_key
-from npuseal.text import printable
+from npuseal.text import count, printable
 from npuseal.trust import Approval
 from npuseal.trust.approval import MAX_RELEASE
 from npuseal.trust.document import MAX_SIGNERS
 
 PASSPHRASE = "NPUSEAL_KEY_PASSPHRASE"  # noqa: S105 - the variable's name
+
+threshold_option = click.option(
+    "--threshold", type=click.IntRange(1, MAX_SIGNERS), help="How many keys must approve a bundle."
+)
 
 
 @click.command()
@@ -44,10 +48,10 @@ def trust() -> None:
 
 
 @trust.command()
-@click.argument("public_key", metavar="NAME.pub", type=PATH)
+@click.argument("public_key", metavar="NAME.pub|ADDRESS")
 @trust_option
-@click.option("--threshold", type=click.IntRange(1, MAX_SIGNERS), help="How many keys must approve a bundle.")
-def add(public_key: Path, trust_file: Path | None, threshold: int | None) -> None:
+@threshold_option
+def add(public_key: str, trust_file: Path | None, threshold: int | None) -> None:
     """Trust a public key. Creates the trust file if need be."""
     project = Project.here()
     added = trusting.add_key(project, public_key, trust_file, threshold)
@@ -55,22 +59,57 @@ def add(public_key: Path, trust_file: Path | None, threshold: int | None) -> Non
     if needed > known:
         following = f"trust {needed - known} more key(s); until then no approval is enough"
     else:
-        following = _command("approve", "BUNDLE", "--key", public_key.with_suffix(".key"))
+        following = _command(
+            "approve", "BUNDLE", "--key", public_key.removesuffix(".pub") + ".key" * public_key.endswith(".pub")
+        )
     facts = {"key": added.key.id, "threshold": f"{needed} of {known} key(s)", "next": following}
     verb = "now trusts" if added.is_new else "already trusts"
     print_facts(f"{project.show(added.path)} {verb} {added.key.name}", facts)
 
 
+@trust.command()
+@click.argument("key", metavar="NAME|ID|NAME.pub")
+@trust_option
+@threshold_option
+def remove(key: str, trust_file: Path | None, threshold: int | None) -> None:
+    """Stop trusting a key. What it approved must be approved again."""
+    project = Project.here()
+    removed = trusting.remove_key(project, key, trust_file, threshold)
+    needed, known = removed.trust.threshold, len(removed.trust.by_id)
+    following = "approve what this key approved with another, and publish it again"
+    facts = {"key": removed.key.id, "threshold": f"{needed} of {known} key(s)"}
+    facts["next"] = f"trust {needed - known} more key(s), then {following}" if needed > known else following
+    print_facts(f"{project.show(removed.path)} no longer trusts {removed.key.name}", facts)
+
+
+@trust.command("list")
+@trust_option
+@json_option
+def list_(trust_file: Path | None, as_json: bool) -> None:
+    """Show the trusted keys and the revoked bundles."""
+    found = trusting.read_trust(Project.here(), trust_file)
+    if as_json:
+        keys = [{"name": key.name, "id": key.id, "kind": key.kind} for key in found.by_id.values()]
+        print_json(found.model_dump(mode="json") | {"keys": keys})
+        return
+    facts = {
+        "key": "\n".join(f"{key.id} {key.kind:7} {key.name}" for key in found.by_id.values()),
+        "revoked": "\n".join(f"{each.bundle} {each.reason}".rstrip() for each in found.revocations),
+    }
+    title = f"An approval needs {found.threshold} of {len(found.by_id)} key(s)"
+    print_facts(title + ", and the same policy" * found.same_policy, {k: text for k, text in facts.items() if text})
+
+
 @click.command()
 @click.argument("bundle", type=PATH)
-@click.option("--key", required=True, metavar="NAME.key", type=PATH, help="The private key.")
+@click.option("--key", required=True, metavar="KEY", help="A private key's file, env:NAME, hsm:ID, or a cloud key.")
 @click.option(
     "--release",
     type=click.IntRange(1, MAX_RELEASE),
     help="The release number. Default: that of the approval beside the bundle, else 1.",
 )
 @json_option
-def approve(bundle: Path, key: Path, release: int | None, as_json: bool) -> None:
+def approve(bundle: Path, key: str, release: int | None, as_json: bool) -> None:
     """Check a bundle again, and sign an approval beside it."""
     signed = approving.approve(Project.here(), bundle, key, _passphrase, release)
     approval, old = signed.approval, signed.superseded
@@ -81,6 +120,7 @@ def approve(bundle: Path, key: Path, release: int | None, as_json: bool) -> None
     facts = {
         "sha256": approval.bundle,
         "run": signed.grounds,
+        "evidence": f"the hashes of {count(len(approval.evidence), 'file')} are signed too",
         "approval": str(signed.path),
         "signed by": ", ".join(each[:16] for each in signed.signers),
     }
@@ -109,10 +149,12 @@ def revoke(bundle: str, trust_file: Path | None, reason: str) -> None:
 def _contrast(earlier: Approval, approval: Approval) -> str:
     if earlier.bundle != approval.bundle:
         return f"of an earlier build, as release {earlier.release},"
-    return f"as release {earlier.release}" if earlier.release != approval.release else "under another policy"
+    if earlier.release != approval.release:
+        return f"as release {earlier.release}"
+    return "under another policy" if earlier.policy != approval.policy else "on other evidence"
 
 
-def _passphrase(key: Path, *, confirm: bool = False) -> bytes:
+def _passphrase(key: str, *, confirm: bool = False) -> bytes:
     text = os.environ.get(PASSPHRASE)
     if not text and sys.stdin and sys.stdin.isatty():
         text = click.prompt(f"Passphrase for {key}", hide_input=True, confirmation_prompt=confirm, err=True)

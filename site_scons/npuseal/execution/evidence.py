@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from npuseal import files
 from npuseal.errors import InputError
-from npuseal.schema import parse_json
+from npuseal.schema import parse_json, sha256
 from npuseal.text import MAX_TEXT_BYTES
 from npuseal.trust.evidence import Evidence, evidence_folder
 
@@ -19,9 +19,14 @@ logger = logging.getLogger(__name__)
 
 
 def read_evidence(folder: Path) -> list[Evidence]:
+    return list(evidence_by_hash(folder).values())
+
+
+def evidence_by_hash(folder: Path) -> dict[str, Evidence]:
     """Oldest first. A file that cannot be read is an error: it could be the one that records a failure."""
     paths = sorted(path for path in folder.glob("*.json") if not path.name.startswith("."))
-    return [parse_json(Evidence, files.read(path, MAX_TEXT_BYTES), str(path)) for path in paths]
+    contents = {str(path): files.read(path, MAX_TEXT_BYTES) for path in paths}
+    return {sha256(data): parse_json(Evidence, data, source) for source, data in contents.items()}
 
 
 def write_evidence(folder: Path, evidence: Evidence) -> Path:

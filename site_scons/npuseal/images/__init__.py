@@ -1,39 +1,51 @@
 """Read and change root file systems, without root and without mounting."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from npuseal import files
 from npuseal.errors import InputError
 from npuseal.images.folder import Folder
+from npuseal.images.mounts import Mounted
 from npuseal.images.tree import Image
 
 WAITING = "waiting for another command that is using this image"
 
 
 @contextlib.contextmanager
-def open_image(path: Path, *, verity: bool = False) -> Iterator[Image]:
-    """The image, held against other npuseal commands."""
-    from npuseal.images.ext4 import Ext4
-    from npuseal.images.squashfs import Squashfs
+def open_image(
+    path: Path, *, verity: bool = False, partition: int | None = None, mounts: Mapping[str, Path] | None = None
+) -> Iterator[Image]:
+    """The image, held against other npuseal commands. `mounts` has the images that a device mounts on its folders."""
+    others = {point: _with_partition(each) for point, each in (mounts or {}).items()}
+    paths = [path, *(each for each, _ in others.values())]
+    for each in paths:
+        if not each.is_dir() and not each.is_file():
+            hint = "`npuseal image new DIR` makes one to try."
+            raise InputError(f"{each}: expected a folder or an image file", hint)
+    with contextlib.ExitStack() as held:
+        # A file is replaced by renaming, so the lock is on the folder that it is in. One order prevents a deadlock.
+        for folder in sorted({each.resolve() if each.is_dir() else each.resolve().parent for each in paths}):
+            held.enter_context(files.locked(folder, WAITING))
+        root = _open(path, partition, verity=verity)
+        yield Mounted(root, {point: _open(*each) for point, each in others.items()}) if others else root
 
-    if not path.is_dir() and not path.is_file():
-        raise InputError(f"{path}: expected a folder or an image file", "`npuseal image new DIR` makes one to try.")
-    # A file is replaced by renaming, so the lock is on the folder that it is in.
-    with files.locked(path if path.is_dir() else path.resolve().parent, WAITING):
-        head = b""
-        if path.is_file():
-            with path.open("rb") as stream:
-                head = stream.read(1082)
-        if head[:4] == b"hsqs":
-            yield Squashfs(path, verity=verity)
-        elif verity:
-            raise InputError(f"{path}: --verity needs a squashfs image")
-        elif path.is_dir():
-            yield Folder(path)
-        elif head[1080:] == b"\x53\xef":
-            yield Ext4(path)
-        else:
-            hint = "Give the root partition itself, not a whole disk, and neither compressed nor sparse."
-            raise InputError(f"{path}: expected an ext4 or squashfs image, found neither's signature", hint)
+
+def _open(path: Path, partition: int | None, *, verity: bool = False) -> Image:
+    from npuseal.images.formats import open_file
+
+    if path.is_file():
+        return open_file(path, path, partition, verity=verity)
+    if verity or partition:
+        raise InputError(
+            f"{path} is a folder: {'--verity needs a squashfs image' if verity else 'it has no partitions'}"
+        )
+    return Folder(path)
+
+
+def _with_partition(path: Path) -> tuple[Path, int | None]:
+    """From FILE, or FILE:N."""
+    found = None if path.exists() else re.fullmatch(r"(?s)(.+):([1-9]\d{0,2})", str(path))
+    return (Path(found[1]), int(found[2])) if found else (path, None)

@@ -1,6 +1,5 @@
 """An ext4 image, read and changed with debugfs."""
 
-import errno
 import os
 import posixpath
 import re
@@ -12,10 +11,26 @@ from typing import NamedTuple
 
 from npuseal.errors import InputError, RefusedError
 from npuseal.images import verity
-from npuseal.images.imagefile import REBUILD, ImageFile, new_folders, replacing, run, said
-from npuseal.images.tree import Changes, Entry, Image, NewLink, Tree, require_written
+from npuseal.images.imagefile import REBUILD, ImageFile, replacing, run, said
+from npuseal.images.tree import (
+    Change,
+    Changes,
+    Entry,
+    Image,
+    NewFile,
+    NewFolder,
+    NewLink,
+    Tree,
+    require_written,
+    with_folders,
+)
 
-ORPHAN_FILE, NEEDS_RECOVERY, IS_64BIT = 0x1000, 0x4, 0x80
+ORPHAN_FILE, NEEDS_RECOVERY, IS_64BIT, QUOTA = 0x1000, 0x4, 0x80, 0x100
+UNCHANGED = "The image is as it was."
+# All that e2fsck -fn prints if only the counts of the quota are wrong.
+QUOTA_REPORT = re.compile(
+    rb"$|e2fsck \d|Pass \d|\[QUOTA WARNING] Usage|Update quota info|.*: (\*+ WARNING|\d+/\d+ files)"
+)
 FAST_LINK_BYTES = 60  # a shorter target is kept in the inode
 # `ls -l` writes \xNN for a backslash and for all that is not printable ASCII. Unused entries have inode 0.
 LISTED = re.compile(rb" *(\d+) +([0-7]+) \(\d+\) +-?\d+ +-?\d+ +(\d+) +\d+-\w+-\d+ \d\d:\d\d (.+)")
@@ -45,6 +60,7 @@ class Ext4(Image):
         self._end = blocks * 1024 << min(shift, 6)
         self._file.require_size(self._end)
         self._orphan_file = words[160] if compatible & ORPHAN_FILE else None
+        self._has_quota = bool(words[25] & QUOTA)
         if incompatible & NEEDS_RECOVERY:  # the journal would be replayed over whatever is read or written now
             raise RefusedError(
                 f"{self._shown}: expected a cleanly unmounted image, found a journal that awaits replay",
@@ -67,18 +83,30 @@ class Ext4(Image):
             raise InputError(f"{self._shown}: expected a file at {file}, found nothing")
         return self._content(inode)
 
+    def label(self, path: str) -> str | None:
+        if (inode := self._inode(path)) is None:
+            return None
+        request = f"ea_get -f /dev/stdout <{inode.number}> security.selinux"
+        return os.fsdecode(_debugfs("-R", request, self._file.argument, image=self._file)[0].rstrip(b"\0")) or None
+
     def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:  # noqa: ARG002
         if self._file.read(self._end, len(verity.MAGIC)) == verity.MAGIC:
             raise RefusedError(
                 f"{self._shown} ends in a dm-verity hash tree, which a change would break",
                 "Publish before the tree is added, or use a squashfs image.",
             )
+        if self._has_quota and self._orphan_file:
+            found = "it has both quota and orphan_file, and e2fsprogs 1.46 cannot count the quota of such an image"
+            raise RefusedError(f"{self._shown}: {found}", "Run tune2fs -O ^orphan_file on it, or build it without.")
+        changes = with_folders(self, changes)
         with replacing(self.path) as copy:
             self._check(copy.parent, "fails e2fsck -fn", "Repair it with e2fsck -f, or build it again.")
             self._copy_to(copy)
             self._write(copy, changes)
+            if self._has_quota:
+                _recount_quota(copy, self._shown)
             changed = Ext4(copy, shown=self._shown)
-            changed._check(copy.parent, "would fail e2fsck -fn after the change", "The image is as it was.")
+            changed._check(copy.parent, "would fail e2fsck -fn after the change", UNCHANGED)
             require_written(changed, changes)
             accept(changed)
         self._open()
@@ -130,26 +158,38 @@ class Ext4(Image):
         return output
 
     def _write(self, copy: Path, changes: Changes) -> None:
-        # debugfs neither replaces a file nor survives making a folder twice.
-        commands = [f"mkdir {_quote(folder)}" for folder in new_folders(self, changes)]
-        for number, (path, change) in enumerate(sorted(changes.items())):
-            commands += [f"rm {_quote(path)}"] if self.find(path) else []
-            if isinstance(change, NewLink):
-                commands += [f"symlink {_quote(path)} {_quote(change.target)}"]
-            else:
-                copy.with_name(str(number)).write_bytes(change.content)
-                folder, name = posixpath.split(path)
-                commands += [f"cd {_quote(folder)}", f"write {number} {_quote(name)}"]
-                commands += [f"sif {_quote(path)} mode 0{stat.S_IFREG | change.mode:o}"]
-                commands += [f"sif {_quote(path)} size {len(change.content)}"]  # inline_data drops final zeros
+        commands = []
+        for number, (path, change) in enumerate(changes.items()):
+            commands += self._commands(path, change, copy.with_name(str(number)))
+            if change.label:
+                copy.with_name(f"{number}.label").write_bytes(os.fsencode(change.label) + b"\0")
+                commands += [f"ea_set -f {number}.label {_quote(path)} security.selinux"]
         if complaint := _edit(copy, commands):
             if "Could not allocate" in complaint or "No free space" in complaint:
-                size = sum(len(change.content) for change in changes.values() if not isinstance(change, NewLink))
+                size = sum(len(change.content) for change in changes.values() if isinstance(change, NewFile))
                 raise RefusedError(
                     f"{self._shown} is full: it has no room for {len(changes)} entries of {size:,} bytes in all",
                     "Enlarge it with resize2fs, or build it with more free space and inodes.",
                 )
             raise InputError(f"{self._shown}: cannot be written: {complaint}", "Is the disk full?")
+
+    def _commands(self, path: str, change: Change, scratch: Path) -> list[str]:
+        if isinstance(change, NewFolder):
+            return [f"mkdir {_quote(path)}"]
+        clearing = [f"rm {_quote(path)}"] if self.find(path) else []  # debugfs replaces nothing
+        if isinstance(change, NewLink):
+            return [*clearing, f"symlink {_quote(path)} {_quote(change.target)}"]
+        if isinstance(change, NewFile):
+            scratch.write_bytes(change.content)
+            folder, name = posixpath.split(path)
+            return [
+                *(*clearing, f"cd {_quote(folder)}", f"write {scratch.name} {_quote(name)}"),
+                "cd /",  # or debugfs would look for /name in that folder
+                f"sif {_quote(path)} mode 0{stat.S_IFREG | change.mode:o}",
+                f"sif {_quote(path)} size {len(change.content)}",  # inline_data drops final zeros
+            ]
+        inside = [f"{'rmdir' if entry.kind == 'folder' else 'rm'} {_quote(each)}" for each, entry in self.walk(path)]
+        return [*reversed(inside), f"rmdir {_quote(path)}"]
 
     def _check(self, folder: Path, problem: str, hint: str) -> None:
         file = self._file
@@ -169,21 +209,16 @@ class Ext4(Image):
             raise RefusedError(f"{self._shown} {problem}: {complaint}", hint)
 
     def _copy_to(self, path: Path) -> None:
-        """Holes stay holes: an image is mostly empty."""
         with path.open("wb") as stream:
-            stream.truncate(self._file.size)
-            at = 0
-            while at < self._file.size:
-                try:
-                    at = os.lseek(self._file.descriptor, at, os.SEEK_DATA)
-                except OSError as error:
-                    if error.errno == errno.ENXIO:  # only a hole is left
-                        return
-                    raise
-                size = min(os.lseek(self._file.descriptor, at, os.SEEK_HOLE) - at, 1 << 24)
-                stream.seek(at)
-                stream.write(self._file.read(at, size))
-                at += size
+            self._file.copy(stream)
+
+
+def _recount_quota(copy: Path, shown: Path) -> None:
+    """Debugfs does not count what it writes. e2fsck may put that right, if it finds nothing else to change."""
+    found = run("e2fsck", "-fn", copy)
+    if any(not QUOTA_REPORT.match(line) for line in (found.stdout + found.stderr).split(b"\n")):
+        raise RefusedError(f"{shown} would fail e2fsck -fn after the change: {said(found, found.stdout)}", UNCHANGED)
+    run("e2fsck", "-fy", copy)
 
 
 def _quote(word: str) -> str:

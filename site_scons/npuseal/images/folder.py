@@ -11,7 +11,7 @@ from typing import Literal
 
 from npuseal import files
 from npuseal.errors import BlockedError, InputError
-from npuseal.images.tree import Changes, Entry, Image, NewLink, Tree, require_written
+from npuseal.images.tree import Changes, Entry, Image, NewFile, NewFolder, NewLink, Removal, Tree, require_written
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 KINDS: dict[int, Literal["file", "folder", "link"]] = {
@@ -57,14 +57,7 @@ class Folder(Image):
             shutil.rmtree(new, ignore_errors=True)  # left by a run that was killed
             if old.exists():
                 shutil.copytree(old, new, symlinks=True, copy_function=os.link)
-            for path, change in changes.items():
-                place = staged.host(path)
-                _make_folders(place.parent)
-                if isinstance(change, NewLink):
-                    place.unlink(missing_ok=True)
-                    place.symlink_to(change.target)
-                else:
-                    files.write(place, change.content, change.mode)
+            write_changes(staged.host, changes)
             for folder, _, _ in os.walk(new):
                 files.sync(Path(folder))
             require_written(staged, changes)
@@ -75,6 +68,20 @@ class Folder(Image):
             raise InputError(f"{old}: cannot be written: {error.strerror or error}", "Nothing was changed.") from None
         finally:
             shutil.rmtree(new, ignore_errors=True)
+
+
+def write_changes(host: Callable[[str], Path], changes: Changes) -> None:
+    """`host` gives the place of each path."""
+    for path, change in changes.items():
+        place = host(path)
+        _make_folders(place if isinstance(change, NewFolder) else place.parent)
+        if isinstance(change, NewFile):
+            files.write(place, change.content, change.mode)
+        elif isinstance(change, NewLink):
+            place.unlink(missing_ok=True)
+            place.symlink_to(change.target)
+        elif isinstance(change, Removal):
+            shutil.rmtree(place)
 
 
 def _make_folders(folder: Path) -> None:

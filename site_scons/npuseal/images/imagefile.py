@@ -1,8 +1,8 @@
 """What images that are one file share: running their tools, and replacing the file in one step."""
 
 import contextlib
+import errno
 import os
-import posixpath
 import shutil
 import signal
 import stat
@@ -14,12 +14,22 @@ from typing import IO
 
 from npuseal import files
 from npuseal.errors import BlockedError, InputError, RefusedError
-from npuseal.images.tree import Changes, Tree
 from npuseal.tools.packages import Tool, require
 
 TIME = 1_700_000_000  # of everything new; e2fsprogs takes 0 to mean now
 TIMEOUT_SECONDS = 1800
+CHUNK = 1 << 20
 REBUILD = "Build or copy the image again."
+FROM_DEBIAN = {"cpio", "dump.erofs", "faked-sysv", "fsck.erofs", "img2simg", "mkfs.erofs", "simg2img"}
+# Nothing of the user's, such as SOURCE_DATE_EPOCH or e2fsck.conf, may change a tool's result.
+ENVIRONMENT = {
+    "LC_ALL": "C",
+    "TZ": "UTC",
+    "E2FSCK_CONFIG": os.devnull,
+    **dict.fromkeys(("E2FSPROGS_FAKE_TIME", "E2FSCK_TIME"), str(TIME)),
+}
+
+Completed = subprocess.CompletedProcess[bytes]
 
 
 class ImageFile:
@@ -43,9 +53,47 @@ class ImageFile:
         except OSError as error:
             raise InputError(f"{self.shown}: cannot be read: {error.strerror}") from None
 
+    def copy(self, stream: IO[bytes], extent: range | None = None) -> None:
+        """To the end of a new file; by default, all of it. Holes stay holes: an image is mostly empty."""
+        extent = range(self.size) if extent is None else extent
+        at, shift = extent.start, stream.tell() - extent.start
+        while (at := self._next_data(at)) < extent.stop:
+            stream.seek(at + shift)
+            write_sparsely(stream, data := self.read(at, min(CHUNK, extent.stop - at)))
+            at += len(data)
+        stream.truncate(stream.seek(extent.stop + shift))
+
+    def _next_data(self, at: int) -> int:
+        try:
+            return os.lseek(self.descriptor, at, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # only a hole is left
+                raise
+        return max(self.size, at)
+
     def require_size(self, size: int) -> None:
         if self.size < size:
             raise RefusedError(f"{self.shown} is cut short: expected {size:,} bytes, found {self.size:,}", REBUILD)
+
+
+def write_sparsely(stream: IO[bytes], data: bytes) -> int:
+    """Into a new file, which must be truncated at the end. Returns the position after the data."""
+    if data == bytes(len(data)):
+        return stream.seek(len(data), os.SEEK_CUR)
+    stream.write(data)
+    return stream.tell()
+
+
+def command_of(tool: str, *, is_faked: bool = False) -> list[str | Path]:
+    """Debian's programs need a newer glibc than the machine may have, so they come with a loader of their own."""
+    if tool not in FROM_DEBIAN:
+        folder = require(Tool.IMAGE_TOOLS)
+        return [folder / ("sbin" if (folder / "sbin" / tool).exists() else "bin") / tool]
+    folder = require(Tool.FORMAT_TOOLS)
+    glibc, debian = folder / "x86_64-conda-linux-gnu/sysroot/lib64", folder / "debian/usr/lib/x86_64-linux-gnu"
+    libraries = ":".join(map(str, (glibc, folder / "lib", debian, debian / "android")))
+    preload: list[str | Path] = ["--preload", debian / "libfakeroot/libfakeroot-sysv.so"] if is_faked else []
+    return [glibc / "ld-linux-x86-64.so.2", *preload, "--library-path", libraries, folder / "debian/usr/bin" / tool]
 
 
 def run(
@@ -53,50 +101,40 @@ def run(
     *arguments: str | Path,
     image: ImageFile | None = None,
     folder: Path | None = None,
-    stdout: IO[bytes] | int = subprocess.PIPE,
-) -> subprocess.CompletedProcess[bytes]:
-    program = require(Tool.IMAGE_TOOLS) / "bin" / tool
+    stdin: bytes = b"",
+    stdout: IO[bytes] | Path | int = subprocess.PIPE,
+    fakeroot: str = "",
+    limit: int = 0,
+) -> Completed:
+    """`fakeroot` is the key of a session to run it in, and `limit` the size of the largest file that it may write."""
+    limiter = [*command_of("prlimit"), f"--fsize={limit}"] if limit else []
+    command = [*limiter, *command_of(tool, is_faked=bool(fakeroot)), *arguments]
     try:
-        return subprocess.run(
-            [program, *arguments],
-            # Nothing of the user's, such as SOURCE_DATE_EPOCH or e2fsck.conf, may change the result.
-            env={"LC_ALL": "C", "TZ": "UTC", "E2FSPROGS_FAKE_TIME": str(TIME), "E2FSCK_CONFIG": os.devnull},
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=subprocess.PIPE,
-            pass_fds=[image.descriptor] if image else [],
-            timeout=TIMEOUT_SECONDS,
-            check=False,
-        )
+        with stdout.open("wb") if isinstance(stdout, Path) else contextlib.nullcontext(stdout) as output:
+            return subprocess.run(
+                command,
+                env=ENVIRONMENT | ({"FAKEROOTKEY": fakeroot, "FAKEROOTDONTTRYCHOWN": "1"} if fakeroot else {}),
+                cwd=folder,
+                input=stdin,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                pass_fds=[image.descriptor] if image else [],
+                timeout=TIMEOUT_SECONDS,
+                check=False,
+            )
     except subprocess.TimeoutExpired:
         about = f" on {image.shown}" if image else ""
         raise BlockedError(f"{tool} did not finish{about} in {TIMEOUT_SECONDS} s", "Is the image damaged?") from None
     except OSError as error:
-        raise BlockedError(f"{program} cannot be run: {error.strerror}", "Run npuseal doctor.") from None
+        raise BlockedError(f"{tool} cannot be run: {error.strerror}", "Run npuseal doctor.") from None
 
 
-def said(result: subprocess.CompletedProcess[bytes], output: bytes | None = None) -> str:
+def said(result: Completed, output: bytes | None = None) -> str:
     """The start of a tool's complaint. It may quote the image, so control characters stay off the terminal."""
     lines = (result.stderr if output is None else output).decode(errors="replace").split("\n")
     text = "; ".join([line.strip() for line in lines if line.strip()][:4])[:600]
     status = signal.strsignal(-result.returncode) if result.returncode < 0 else f"exit status {result.returncode}"
     return "".join(letter if letter.isprintable() else "?" for letter in text) or str(status)
-
-
-def new_folders(tree: Tree, changes: Changes) -> list[str]:
-    """The folders that the changes need and the tree lacks, parents first."""
-    missing = set()
-    for path in changes:
-        if (entry := tree.find(path)) and entry.kind not in {"file", "link"}:
-            raise RefusedError(f"{path} in the image: expected a file, a link or nothing, found: {entry.kind}")
-        folder = path
-        while (folder := posixpath.dirname(folder)) != "/":
-            if (entry := tree.find(folder)) is None:
-                missing.add(folder)
-            elif entry.kind != "folder":
-                raise RefusedError(f"{folder} in the image: expected a folder, found: {entry.kind}")
-    return sorted(missing)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,20 @@ from pathlib import Path
 
 from npuseal.errors import InputError, RefusedError
 from npuseal.images import verity as hash_tree
-from npuseal.images.imagefile import REBUILD, TIME, ImageFile, new_folders, replacing, run, said
-from npuseal.images.tree import Changes, Entry, Image, NewLink, Tree, require_written
+from npuseal.images.imagefile import REBUILD, TIME, ImageFile, replacing, run, said
+from npuseal.images.tree import (
+    Change,
+    Changes,
+    Entry,
+    Image,
+    NewFile,
+    NewLink,
+    Removal,
+    Tree,
+    is_within,
+    require_written,
+    with_folders,
+)
 from npuseal.schema import Bytes
 
 # Magic, time, block size, compressor, major version, bytes used.
@@ -27,6 +39,7 @@ NAME = rb"((?:\\.|[^\\ \n])+)"
 DEFINITION = re.compile(NAME + rb" (?:L " + NAME + rb"|([DRSBCI]) (\d+ ([0-7]+) \d+ \d+) ?)", re.DOTALL)
 DETAIL = re.compile(rb"(\d+) (\d+) [01]|-?\d+ \d+|[sf]|")
 XATTR = re.compile(NAME + rb" x ((?-s:.*))\n", re.DOTALL)
+LABEL = re.compile(rb"security\.selinux=(?:0t)?(.*?)(?:\\000)?")
 LISTED = re.compile(rb"\S{10} \d+/\d+ +(-?\d+)(?:, *\d+)? \d+-\d\d-\d\d \d\d:\d\d \.")
 
 
@@ -70,9 +83,18 @@ class Squashfs(Image):
         self._tail = next((at for at in starts if any(file.read(at, -at % hash_tree.BLOCK or hash_tree.BLOCK))), None)
         has_verity = self._tail is not None and file.read(self._tail, len(hash_tree.MAGIC)) == hash_tree.MAGIC
         self._hash_offset = self._tail if has_verity else None
-        self.lacks_verity = self._wants_verity and not has_verity
         self._nodes = functools.cache(functools.partial(_unpack, file))
         self._names: dict[str, list[str]] = {}
+
+    @property
+    def lacks_verity(self) -> bool:
+        return self._wants_verity and self._hash_offset is None
+
+    def label(self, path: str) -> str | None:
+        node = self._nodes().get(path)
+        return next(
+            (os.fsdecode(found[1]) for found in map(LABEL.fullmatch, node.xattrs if node else ()) if found), None
+        )
 
     def entry(self, path: str) -> Entry | None:
         return node.entry if (node := self._nodes().get(path)) else None
@@ -101,12 +123,12 @@ class Squashfs(Image):
                 "Publish into the image before it is signed or added to.",
             )
         with_verity = bool(self.facts()) or self._wants_verity  # a new tree must not bless altered data
-        nodes = self._nodes() | {folder: Inode(b"D", _status(0o755)) for folder in new_folders(self, changes)}
+        changes, nodes = with_folders(self, changes), dict(self._nodes())
         for path, change in changes.items():
-            if isinstance(change, NewLink):
-                nodes[path] = Inode(b"S", _status(0o777), os.fsencode(change.target))
+            if isinstance(change, Removal):
+                nodes = {each: node for each, node in nodes.items() if not is_within(each, path)}
             else:
-                nodes[path] = Inode(b"R", _status(change.mode), content=change.content)
+                nodes[path] = _inode_of(change)
         with replacing(self.path) as copy:
             _write_pseudo(pseudo := copy.with_name("pseudo"), nodes, self._shown)
             _pack("-", copy, self._shown, "-pf", pseudo, *self._options)
@@ -136,6 +158,15 @@ def create_squashfs(root_folder: Path, path: Path) -> None:
         for name, node in _unpack(ImageFile(copy, path)).items():
             if node.kind == b"R" and node.content != (root_folder / name[1:]).read_bytes():
                 raise RefusedError(f"{name} does not read back from {path} as it is in {root_folder}", "Try again.")
+
+
+def _inode_of(change: Change) -> Inode:
+    xattrs = [b"security.selinux=0t%b\\000" % os.fsencode(change.label)] if change.label else []
+    if isinstance(change, NewFile):
+        return Inode(b"R", _status(change.mode), content=change.content, xattrs=xattrs)
+    if isinstance(change, NewLink):
+        return Inode(b"S", _status(0o777), os.fsencode(change.target), xattrs=xattrs)
+    return Inode(b"D", _status(0o755), xattrs=xattrs)
 
 
 def _status(mode: int) -> bytes:

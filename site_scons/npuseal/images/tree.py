@@ -19,19 +19,34 @@ class Entry:
     target: str = ""  # of a link
 
 
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    label: str = ""  # SELinux's, for what is new
+
+
 @dataclass(frozen=True)
-class NewFile:
+class NewFile(Change):
     content: Bytes
     mode: int
 
 
 @dataclass(frozen=True)
-class NewLink:
+class NewLink(Change):
     target: str
 
 
-# By resolved path. Each replaces a file or link that is there. Missing folders are made with mode 0755.
-Changes = Mapping[str, NewFile | NewLink]
+@dataclass(frozen=True)
+class NewFolder(Change):
+    """Its mode is 0755."""
+
+
+@dataclass(frozen=True)
+class Removal(Change):
+    """Of a folder, with all that is in it."""
+
+
+# By resolved path. A file or link replaces the file or link that is there. Missing folders are made.
+Changes = Mapping[str, Change]
 
 
 class Tree(ABC):
@@ -46,13 +61,17 @@ class Tree(ABC):
     @abstractmethod
     def read(self, file: str) -> bytes: ...
 
+    def label(self, path: str) -> str | None:  # noqa: ARG002
+        """SELinux's. It is empty if there may be one that cannot be read."""
+        return None
+
     def resolve(self, path: str) -> str:
         """The path without links, as the device will see it. It need not exist."""
         done, ahead, links = "/", path.split("/"), 0
         while ahead:
             name = ahead.pop(0)
             candidate = posixpath.normpath(posixpath.join(done, name))
-            entry = self.entry(candidate) if self._is_folder(done) else None
+            entry = self.entry(candidate) if self.is_folder(done) else None
             if entry and entry.kind == "link":
                 if (links := links + 1) > MAX_LINKS:
                     raise RefusedError(f"{path} in the image leads through more than {MAX_LINKS} links")
@@ -63,7 +82,7 @@ class Tree(ABC):
 
     def find(self, path: str) -> Entry | None:
         """What is at a resolved path, if anything."""
-        return self.entry(path) if self._is_folder(posixpath.dirname(path)) else None
+        return self.entry(path) if self.is_folder(posixpath.dirname(path)) else None
 
     def read_if_file(self, path: str) -> bytes | None:
         entry = self.find(resolved := self.resolve(path))
@@ -79,12 +98,15 @@ class Tree(ABC):
                     yield path, entry
                     waiting += [path] if entry.kind == "folder" else []
 
-    def _is_folder(self, path: str) -> bool:
+    def is_folder(self, path: str) -> bool:
         return path == "/" or ((entry := self.find(path)) is not None and entry.kind == "folder")
 
 
 class Image(Tree):
-    lacks_verity = False  # a hash tree was asked for, and there is none yet
+    @property
+    def lacks_verity(self) -> bool:
+        """Whether a hash tree was asked for, and there is none yet."""
+        return False
 
     @abstractmethod
     def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:
@@ -99,13 +121,34 @@ class Image(Tree):
         return {}
 
 
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def with_folders(tree: Tree, changes: Changes) -> dict[str, Change]:
+    """With the folders that they need and the tree lacks, parents first."""
+    complete = dict(changes)
+    for path, change in changes.items():
+        if (entry := tree.find(path)) and entry.kind not in {"file", "link"} and not isinstance(change, Removal):
+            raise RefusedError(f"{path} in the image: expected a file, a link or nothing, found: {entry.kind}")
+        folder = path
+        while (folder := posixpath.dirname(folder)) != "/":
+            if (entry := tree.find(folder)) is None:
+                complete.setdefault(folder, NewFolder())
+            elif entry.kind != "folder":
+                raise RefusedError(f"{folder} in the image: expected a folder, found: {entry.kind}")
+    return dict(sorted(complete.items()))
+
+
 def require_written(tree: Tree, changes: Changes) -> None:
     """Image tools exit 0 after failing, so every change is read back."""
     for path, change in changes.items():
-        if isinstance(change, NewLink):
-            entry = tree.find(path)
+        entry = tree.find(path)
+        if isinstance(change, NewFile):
+            is_right = entry == Entry("file", change.mode) and tree.read(path) == change.content
+        elif isinstance(change, NewLink):
             is_right = entry is not None and (entry.kind, entry.target) == ("link", change.target)
         else:
-            is_right = tree.find(path) == Entry("file", change.mode) and tree.read(path) == change.content
-        if not is_right:
+            is_right = entry == (None if isinstance(change, Removal) else Entry("folder", 0o755))
+        if not is_right or (change.label and tree.label(path) not in {change.label, ""}):
             raise RefusedError(f"{path} does not read back as it was written", "Is the image or the disk full?")

@@ -36,8 +36,12 @@ class Policy:
     format_1: "Policy | None" = None
 
     def for_format(self, bundle_format: int) -> "Policy":
-        """A stored bundle is held to the rules that it was approved under, as its approval binds their digest."""
+        """Without what came with a later format. A stored approval's digest is of these rules."""
         return self.format_1 if bundle_format == 1 and self.format_1 else self
+
+    @property
+    def rule_ids(self) -> list[str]:
+        return [rule.id for rule in self.rules]
 
     @property
     def digest(self) -> str:

@@ -1,18 +1,20 @@
 """Approve a bundle."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuseal import files
 from npuseal.bundle.verify import Verified
-from npuseal.execution.evidence import read_evidence
+from npuseal.errors import RefusedError
+from npuseal.execution.evidence import evidence_by_hash
 from npuseal.project import Project
-from npuseal.publish.keys import AskPassphrase
+from npuseal.publish.signers import AskSecret, signing_with
 from npuseal.schema import sha256
 from npuseal.text import MAX_TEXT_BYTES
-from npuseal.trust import Approval, approval_path, keys
+from npuseal.trust import Approval, approval_path
 from npuseal.trust.approval import sign, unchecked_claim
 from npuseal.trust.envelope import parse_envelope
 from npuseal.trust.evidence import Evidence, evidence_folder, require_evidence
@@ -38,22 +40,29 @@ class Signed:
     superseded: Superseded | None
 
 
-def approve(project: Project, bundle: Path, key: Path, ask_passphrase: AskPassphrase, release: int | None) -> Signed:
+def approve(project: Project, bundle: Path, key: str | Path, ask_secret: AskSecret, release: int | None) -> Signed:
     """Check a bundle and its evidence again, and sign the approval beside it.
 
-    Without `release`, the number is that of the approval already there, or else 1.
+    `key` is a file, or an address such as env:NAME or hsm:2. Without `release`, the number is that of the approval
+    already there, or else 1.
     """
     verified = project.verified(bundle)
     logger.info("reading the evidence in %s", evidence_folder(bundle))
-    grounds = approval_grounds(project, verified, read_evidence(evidence_folder(bundle)))
+    found = evidence_by_hash(evidence_folder(bundle))
+    evidence = {digest: each for digest, each in found.items() if each.bundle == verified.bundle.digest}
+    grounds = approval_grounds(project, verified, list(evidence.values()))
     logger.info("signing %s with %s", verified.bundle.digest, key)
-    signer = keys.parse_private(files.read(key, MAX_TEXT_BYTES), str(key), lambda: ask_passphrase(key))
     path, superseded = approval_path(bundle), None
     with files.locked(path.parent):
         earlier = files.read(path, MAX_TEXT_BYTES) if path.exists() else None
         claim = None if earlier is None else unchecked_claim(earlier, str(path))
-        approval = Approval.of(verified, release or (claim.release if claim else 1))
-        envelope = sign(approval, signer, earlier)
+        approval = Approval.of(verified, release or (claim.release if claim else 1), tuple(sorted(evidence)))
+        # Later runs add evidence. If what the first key signed is still enough, this key joins it.
+        if claim and claim == replace(approval, evidence=claim.evidence) and evidence.keys() >= {*claim.evidence}:
+            with contextlib.suppress(RefusedError):
+                grounds, approval = approval_grounds(project, verified, [evidence[e] for e in claim.evidence]), claim
+        with signing_with(str(key), ask_secret) as signer:
+            envelope = sign(approval, signer, earlier)
         signed = parse_envelope(envelope, str(path))
         before = None if earlier is None else parse_envelope(earlier, str(path))
         if earlier and claim and before and before.payload != signed.payload:

@@ -1,32 +1,37 @@
 """Check published files again: an approval names a manifest, and that names every file."""
 
+import contextlib
 import logging
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from npuseal import policy
 from npuseal.bundle.manifest import Manifest
-from npuseal.bundle.members import binaries_of, policy_of
+from npuseal.bundle.members import binaries_of
 from npuseal.bundle.seal import Bundle, parse_manifest
-from npuseal.bundle.verify import subject_of
+from npuseal.bundle.verify import Verified, subject_of, verify_shipped
 from npuseal.errors import NpusealError, RefusedError
 from npuseal.graph.model import Graph
-from npuseal.images.tree import Entry
-from npuseal.nbg.contract import check_nbg
+from npuseal.images.tree import Entry, Tree
 from npuseal.project import Project
 from npuseal.publish.loading import check_loading
-from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, shipped_modes
+from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, earlier_approval, shipped_modes
 from npuseal.schema import Model, sha256
-from npuseal.trust import Approval, Trust, check_approval
+from npuseal.trust import Approval, Trust, check_approval, require_approved
+from npuseal.trust.approval import unchecked_claim
+from npuseal.trust.envelope import TooFewSignersError
 
 logger = logging.getLogger(__name__)
 
+RENEW = "Approve the bundle with a trusted key, and publish it again; for an earlier version, with --approval-only."
+
+Kind = Literal["changed", "missing", "extra", "untrusted", "revoked", "refused", "unloadable"]
+
 
 class Problem(Model):
-    kind: Literal["changed", "missing", "extra", "untrusted", "revoked", "refused", "unloadable"]
+    kind: Kind
     path: str
     detail: str = ""
 
@@ -77,13 +82,9 @@ class Published:
     def binaries(self) -> dict[str, str]:
         return {kind: name for kind, name in binaries_of(self.manifest.graph).items() if name in self.files}
 
-    def require_static_checks(self, project: Project) -> None:
+    def verify(self, project: Project) -> Verified:
         logger.info("checking the NBG and the binaries in %s", self.folder)
-        target, graph, nbg = project.target(self.manifest.target), self.graph, self.files["graph.nb"]
-        check_nbg(nbg, "graph.nb", graph, target, self.manifest.origin)
-        for kind, name in self.binaries.items():
-            rules = project.policy(policy_of(kind, self.manifest.runtime))
-            policy.check(rules, subject_of(self.bundle, name, target)).require_pass(name)
+        return verify_shipped(self.bundle, project.target(self.manifest.target), project.policy)
 
 
 def require_none(problems: list[Problem], title: str, hint: str = "") -> None:
@@ -115,7 +116,9 @@ def read_published(prefix: InstallPrefix, graph: str, digest: str) -> tuple[Publ
             if name in manifest.files and sha256(contents[name]) != manifest.files[name]:
                 problems.append(Problem(kind="changed", path=path, detail="its SHA-256 is not the manifest's"))
     subfolders = {name.rpartition("/")[0] for name in modes}
-    problems += [Problem(kind="extra", path=f"{folder}/{n}") for n in found if n not in modes and n not in subfolders]
+    unlisted = (name for name in found if name not in modes and name not in subfolders)
+    extras = [path for name in unlisted if not _is_earlier_approval(tree, path := f"{folder}/{name}", found[name])]
+    problems += [Problem(kind="extra", path=path) for path in extras]
     return Published(folder, manifest, contents), problems
 
 
@@ -124,7 +127,7 @@ def current_version(project: Project, prefix: InstallPrefix, graph: str) -> Publ
     published, problems = read_published(prefix, graph, prefix.versions(graph).current)
     require_none(problems, f"{graph} is not as it was published", "Run `npuseal audit`.")
     assert published is not None  # noqa: S101 - or there would be a problem
-    published.require_static_checks(project)
+    published.verify(project)
     return published
 
 
@@ -149,24 +152,34 @@ class Auditor:
         return found
 
     def version(self, target: str, graph: str, digest: str, *, is_current: bool) -> Findings:
-        """A version that is not current need only be whole and signed: rollback checks the rest."""
+        """A version that is not current need only be whole, and as its approval says: rollback checks the rest."""
         published, problems = read_published(self.prefix, graph, digest)
+        found = Findings(problems)
         if published is None or APPROVAL not in published.files or "manifest.json" not in published.files:
-            return Findings(problems)
+            return found
         folder = published.folder
-        problems += _caught("untrusted", folder, lambda: self._require_approval(published, target, graph, digest))
-        if problems or not is_current:
-            return Findings(problems)
-        found = Findings(_caught("revoked", folder, lambda: self.trust.require_not_revoked(digest, "it")))
-        found.problems += _caught("refused", folder, lambda: published.require_static_checks(self.project))
-        unreadable = _caught("unloadable", folder, lambda: found.extend(self._loading(published)))
-        said = {problem.detail for problem in found.problems}  # a target that does not fit stops both checks
-        found.problems += [problem for problem in unreadable if problem.detail not in said]
+        with _caught(found, "untrusted", folder):
+            try:
+                approval = check_approval(published.files[APPROVAL], APPROVAL, self.trust)
+            except TooFewSignersError as error:
+                if is_current:
+                    raise RefusedError(f"{error.message}\n  {RENEW}") from None
+                approval = unchecked_claim(published.files[APPROVAL], APPROVAL)
+                detail = f"who approved its earlier version {digest}: too few of those keys are trusted today"
+                found.not_checked.append(NotChecked(graph, detail))
+            _require_fit(approval, published, (digest, graph, target))
+        if found.problems or not is_current:
+            return found
+        with _caught(found, "revoked", folder):
+            self.trust.require_not_revoked(digest, "it")
+        with _caught(found, "refused", folder):
+            verified = published.verify(self.project)
+            found.not_checked += [NotChecked(graph, detail) for detail in verified.not_checked]
+            if not found.problems:
+                require_approved(verified, published.files[APPROVAL], APPROVAL, self.trust)
+        with _caught(found, "unloadable", folder):
+            found.extend(self._loading(published))
         return found
-
-    def approval(self, graph: str, digest: str) -> Approval:
-        path = self.prefix.path(graph, digest, APPROVAL)
-        return check_approval(self.prefix.tree.read_if_file(path) or b"", f"{path} in the image", self.trust)
 
     def _loading(self, published: Published) -> Findings:
         """What the runner and the library have in common is reported once."""
@@ -184,13 +197,6 @@ class Auditor:
             not_checked |= {detail: NotChecked(graph=graph, detail=detail) for detail in found.not_checked}
         return Findings(list(problems.values()), list(not_checked.values()))
 
-    def _require_approval(self, published: Published, target: str, graph: str, digest: str) -> None:
-        approval = check_approval(published.files[APPROVAL], APPROVAL, self.trust)
-        if approval.manifest != sha256(published.files["manifest.json"]):
-            raise RefusedError("manifest.json is not the one that was approved")
-        if (approval.bundle, approval.graph, approval.target) != (digest, graph, target):
-            raise RefusedError(f"its approval is for {approval.graph} {approval.bundle} on {approval.target}")
-
     def _extras(self, folder: str, expected: set[str]) -> Iterator[Problem]:
         names = self.prefix.tree.names(folder) if _is(self.prefix.tree.find(folder), "folder") else []
         return (Problem(kind="extra", path=f"{folder}/{name}") for name in sorted(set(names) - expected))
@@ -200,11 +206,27 @@ def _is(entry: Entry | None, kind: str) -> bool:
     return entry is not None and entry.kind == kind
 
 
-def _caught(
-    kind: Literal["untrusted", "revoked", "refused", "unloadable"], path: str, check: Callable[[], None]
-) -> list[Problem]:
+def _is_earlier_approval(tree: Tree, path: str, entry: Entry) -> bool:
+    """It grants nothing, so it need only be an approval that has its own name."""
+    if entry != Entry("file", 0o444) or posixpath.basename(path) != earlier_approval(content := tree.read(path)):
+        return False
     try:
-        check()
+        return bool(unchecked_claim(content, path))
+    except RefusedError:
+        return False
+
+
+def _require_fit(approval: Approval, published: Published, place: tuple[str, str, str]) -> None:
+    if approval.manifest != sha256(published.files["manifest.json"]):
+        raise RefusedError("manifest.json is not the one that was approved")
+    if (approval.bundle, approval.graph, approval.target) != place:
+        raise RefusedError(f"its approval is for {approval.graph} {approval.bundle} on {approval.target}")
+
+
+@contextlib.contextmanager
+def _caught(found: Findings, kind: Kind, path: str) -> Iterator[None]:
+    try:
+        yield
     except NpusealError as error:
-        return [Problem(kind=kind, path=path, detail=error.message)]
-    return []
+        if all(problem.detail != error.message for problem in found.problems):  # a wrong target stops every check
+            found.problems.append(Problem(kind=kind, path=path, detail=error.message))

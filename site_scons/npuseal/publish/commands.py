@@ -1,22 +1,22 @@
-"""Publish, audit and roll back from paths, as the commands and `scons publish` do."""
+"""Publish, audit, roll back and prune from paths, as the commands and `scons publish` do."""
 
 import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuseal import files
 from npuseal.errors import InputError
-from npuseal.images import open_image
 from npuseal.images.folder import Folder
 from npuseal.project import Project
-from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, NotChecked, Problem
-from npuseal.publish.install import Publisher, load_approved, load_trust
+from npuseal.publish.install import Approved, Publisher, load_approved, load_trust
+from npuseal.publish.place import Place
 from npuseal.publish.prefix import InstallPrefix, Record
 from npuseal.text import format_facts, printable
+from npuseal.trust import Approval
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,13 @@ class Rollback:
     not_checked: list[NotChecked]
 
 
+@dataclass(frozen=True)
+class Pruning:
+    removed: dict[str, list[str]]  # the digests, by graph
+    facts: dict[str, str]  # of the image
+    not_checked: list[NotChecked]
+
+
 def with_not_checked(text: str, not_checked: list[NotChecked]) -> str:
     return "\n  ".join([text, *(printable(each.describe()) for each in not_checked)])
 
@@ -59,12 +66,12 @@ def with_not_checked(text: str, not_checked: list[NotChecked]) -> str:
 def publish(
     project: Project,
     bundles: Sequence[Path],
-    path: Path,
+    place: Place,
     *,
     trust_file: Path | None = None,
     target: str | None = None,
-    prefix: str = DEFAULT_PREFIX,
     allow_older: bool = False,
+    approval_only: bool = False,
     verity: bool = False,
     base: Path | None = None,
 ) -> Publication:
@@ -73,16 +80,21 @@ def publish(
 
     if target:
         project.target_file(target)
-    trust = load_trust(project, trust_file)
+    path, trust = place.image, load_trust(project, trust_file)
     approved = [load_approved(project, bundle, trust) for bundle in bundles]
 
     def publish_into(file: Path) -> Publication:
-        with open_image(file, verity=verity) as image:
+        with replace(place, image=file).open(verity=verity) as image:
             logger.info("publishing into %s", path)
-            publisher = Publisher(project, trust, image, prefix)
-            changed, not_checked = publisher.publish(approved, target, allow_older=allow_older)
-            current = {a.approval.graph: publisher.prefix.path(a.approval.graph, a.approval.bundle) for a in approved}
-            return Publication(str(path), current, changed, image.facts(), not_checked)
+            publisher = Publisher(project, trust, image, place.prefix)
+            if approval_only:
+                changed, not_checked = publisher.renew(approved, allow_older=allow_older), list[NotChecked]()
+            else:
+                changed, not_checked = publisher.publish(approved, target, allow_older=allow_older)
+            graphs, prefix = (each.approval.graph for each in approved), publisher.prefix
+            current = {graph: prefix.path(graph, prefix.versions(graph).current) for graph in graphs}
+            facts = _approval_facts(approved) | place.facts(image, is_changed=bool(changed))
+            return Publication(str(path), current, changed, facts, not_checked)
 
     if base is None:
         if not path.exists():
@@ -99,23 +111,40 @@ def publish(
     return publication
 
 
-def audit(project: Project, path: Path, *, trust_file: Path | None = None, prefix: str = DEFAULT_PREFIX) -> Audit:
+def _approval_facts(approved: Sequence[Approved]) -> dict[str, str]:
+    lines = []
+    for each in approved:
+        graph, newer = each.approval.graph, ", ".join(each.verified.newer_rules)
+        if each.approval.policy != Approval.of(each.verified, 1).policy:
+            lines.append(f"{graph} was approved under another policy, and passes this project's too")
+        lines += [f"{graph} passes rules that it was not sealed under: {newer}"] if newer else []
+    return {"policy note": "\n".join(lines)} if lines else {}
+
+
+def audit(project: Project, place: Place, trust_file: Path | None = None) -> Audit:
     """Check everything that is published in an image. What is wrong with it is returned, not raised."""
-    with open_image(path) as image:
-        logger.info("auditing %s in %s", prefix, path)
-        install_prefix = InstallPrefix.at(image, prefix)
-        record, facts = install_prefix.require_record(), image.facts()
-        found = Auditor(project, load_trust(project, trust_file), install_prefix).everything(record)
+    with place.open() as image:
+        logger.info("auditing %s in %s", place.prefix, place.image)
+        prefix = InstallPrefix.at(image, place.prefix)
+        record, facts = prefix.require_record(), place.facts(image)
+        found = Auditor(project, load_trust(project, trust_file), prefix).everything(record)
     return Audit(record, facts, found.problems, found.not_checked)
 
 
-def rollback(
-    project: Project, graph: str, path: Path, *, trust_file: Path | None = None, prefix: str = DEFAULT_PREFIX
-) -> Rollback:
+def rollback(project: Project, graph: str, place: Place, trust_file: Path | None = None) -> Rollback:
     """Make a graph's previous version current again, if it still passes an audit."""
-    with open_image(path) as image:
-        digest, not_checked = Publisher(project, load_trust(project, trust_file), image, prefix).rollback(graph)
-        return Rollback(digest, image.facts(), not_checked)
+    with place.open() as image:
+        digest, not_checked = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(graph)
+        return Rollback(digest, place.facts(image, is_changed=True), not_checked)
+
+
+def prune(project: Project, graphs: Sequence[str], place: Place, keep: int, trust_file: Path | None = None) -> Pruning:
+    """Remove old versions of these graphs, or of all."""
+    with place.open() as image:
+        removed, not_checked = Publisher(project, load_trust(project, trust_file), image, place.prefix).prune(
+            graphs, keep
+        )
+        return Pruning(removed, place.facts(image, is_changed=bool(removed)), not_checked)
 
 
 def new_image(project: Project, folder: Path, target: str) -> None:

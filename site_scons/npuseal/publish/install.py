@@ -1,20 +1,25 @@
-"""Publish and roll back. Each is one commit to the image, audited on the copy before it takes effect."""
+"""Publish, roll back and prune. Each is one commit to the image, audited on the copy before it takes effect."""
 
+import contextlib
 import logging
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from npuseal import files
 from npuseal.bundle.verify import Verified
 from npuseal.errors import InputError, RefusedError
-from npuseal.images.tree import Image, NewFile, NewLink, Tree
+from npuseal.images.labels import labelled
+from npuseal.images.tree import Change, Changes, Image, NewFile, NewLink, Removal, Tree
 from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, Findings, NotChecked, require_none
-from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, shipped_modes
+from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, earlier_approval, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
+from npuseal.trust.approval import unchecked_claim
+from npuseal.trust.envelope import parse_envelope
 
 logger = logging.getLogger(__name__)
 
@@ -68,23 +73,53 @@ class Publisher:
         if len({each.approval.graph for each in bundles}) != len({each.approval.bundle for each in bundles}):
             raise InputError("two of these bundles are for one graph", "Only one can be current; publish that one.")
         record = self._record_for(bundles, target)
-        graphs = dict(record.graphs)
-        changes: dict[str, NewFile | NewLink] = {}
-        for each in bundles:
+        graphs, changed = dict(record.graphs), list[str]()
+        changes: dict[str, Change] = {}
+        for each in {each.approval.graph: each for each in bundles}.values():
             name, digest = each.approval.graph, each.approval.bundle
             before = graphs.get(name)
-            if before and before.current == digest:
-                continue
-            if before and not allow_older:
-                self._refuse_if_older(each.approval, before.current)
             published, history = (before.published, before.history) if before else ((), ())
-            if digest not in published:
-                changes |= self._files(each)
-            graphs[name] = Versions(published=tuple(sorted({*published, digest})), history=(*history, digest))
-            changes[prefix.path(name, "current")] = NewLink(digest)
+            own = self._renewal(each) if digest in published else self._files(each)
+            if history[-1:] != (digest,):
+                graphs[name] = Versions(published=tuple(sorted({*published, digest})), history=(*history, digest))
+                own[prefix.path(name, "current")] = NewLink(digest)
+            if own and before and not allow_older:
+                self._refuse_if_older(each.approval, before.current)
+            changes, changed = changes | own, changed + [name] * bool(own)
         wanted = {each.approval.graph: each.approval.bundle for each in bundles}
-        not_checked = self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
-        return [name for name in wanted if graphs[name] != record.graphs.get(name)], not_checked
+        return changed, self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
+
+    def renew(self, bundles: Sequence[Approved], *, allow_older: bool = False) -> list[str]:
+        """Give published versions their newer approvals, and leave `current` alone. Returns the graphs that changed."""
+        changes: dict[str, Change] = {}
+        changed: list[str] = []
+        for each in bundles:
+            name, digest = each.approval.graph, each.approval.bundle
+            if digest not in self.prefix.versions(name).published:
+                raise RefusedError(f"{each.verified.bundle.source} is not in this image", "Leave out --approval-only.")
+            if (own := self._renewal(each)) and not allow_older:
+                self._refuse_if_older(each.approval, digest)
+            changes, changed = changes | own, changed + [name] * bool(own)
+        self._commit(self.prefix.require_record(), changes, {})
+        return changed
+
+    def prune(self, graphs: Sequence[str] = (), keep: int = 0) -> tuple[dict[str, list[str]], list[NotChecked]]:
+        """Keep each graph's current version, and the `keep` that rollback would reach first. Returns those removed."""
+        prefix, record, removed = self.prefix, self.prefix.require_record(), {}
+        versions = dict(record.graphs)
+        for name in graphs or record.graphs:
+            old = prefix.versions(name)
+            kept = list(dict.fromkeys(reversed(old.history)))[: keep + 1]
+            history = tuple(digest for digest, _ in groupby(each for each in old.history if each in kept))
+            if gone := [digest for digest in old.published if digest not in kept]:
+                removed[name], versions[name] = gone, Versions(published=tuple(sorted(kept)), history=history)
+        folders = (prefix.path(name, digest) for name, digests in removed.items() for digest in digests)
+        changes = {
+            folder: Removal() for folder in folders if (entry := self.image.find(folder)) and entry.kind == "folder"
+        }
+        # The current version must pass its audit, or this would take away the way back from it.
+        current = {name: versions[name].current for name in removed}
+        return removed, self._commit(Record(target=record.target, graphs=versions), changes, current)
 
     def rollback(self, graph: str) -> tuple[str, list[NotChecked]]:
         """Returns the digest that is current again, and what could not be checked."""
@@ -120,16 +155,29 @@ class Publisher:
                 raise RefusedError(found, f"Build it with target={target}.")
         return record or Record(target=target)
 
-    def _refuse_if_older(self, new: Approval, current: str) -> None:
-        hint = "Give --allow-older if that is what you mean."
+    def _refuse_if_older(self, new: Approval, digest: str) -> None:
+        """The number counts whoever signed it: that key may have been replaced since."""
+        hint, path = "Give --allow-older if that is what you mean.", self.prefix.path(new.graph, digest, APPROVAL)
         try:
-            release = Auditor(self.project, self.trust, self.prefix).approval(new.graph, current).release
+            release = unchecked_claim(self.image.read_if_file(path) or b"", f"{path} in the image").release
         except RefusedError as error:
             raise RefusedError(f"the current release of {new.graph} is not known: {error.message}", hint) from None
         if new.release < release:
             raise RefusedError(f"{new.graph} is at release {release} in the image, and this is {new.release}", hint)
 
-    def _files(self, approved: Approved) -> dict[str, NewFile]:
+    def _renewal(self, approved: Approved) -> dict[str, Change]:
+        """For a version that is there. The approval that it had is kept beside the new one."""
+        folder = self.prefix.path(approved.approval.graph, approved.approval.bundle)
+        if (entry := self.image.find(path := f"{folder}/{APPROVAL}")) is None or entry.kind != "file":
+            return {}  # the audit will say so
+        changes: dict[str, Change] = {path: NewFile(approved.envelope, 0o444)}
+        with contextlib.suppress(RefusedError):  # a damaged one is no history
+            if parse_envelope(old := self.image.read(path), path) == parse_envelope(approved.envelope, path):
+                return {}
+            changes[f"{folder}/{earlier_approval(old)}"] = NewFile(old, 0o444)
+        return changes
+
+    def _files(self, approved: Approved) -> dict[str, Change]:
         bundle, graph = approved.verified.bundle, approved.approval.graph
         folder = self.prefix.path(graph, bundle.digest)
         parent = self.image.find(posixpath.dirname(folder))
@@ -142,9 +190,7 @@ class Publisher:
             f"{folder}/{name}": NewFile(contents[name], mode) for name, mode in shipped_modes(bundle.manifest).items()
         }
 
-    def _commit(
-        self, record: Record, changes: Mapping[str, NewFile | NewLink], current: Mapping[str, str]
-    ) -> list[NotChecked]:
+    def _commit(self, record: Record, changes: Changes, current: Mapping[str, str]) -> list[NotChecked]:
         prefix, found = self.prefix, Findings()
 
         def accept(tree: Tree) -> None:
@@ -160,13 +206,9 @@ class Publisher:
         for graph in current:  # or a write could follow a link out of the image
             if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
                 raise RefusedError(f"{prefix.path(graph)} in the image is not a folder", "Run `npuseal audit`.")
-        if changes:
-            logger.info(
-                "writing %d files and links under %s, and reading them back",
-                len(changes),
-                prefix.folder,
-            )
-            self.image.commit(prefix.folder, {**changes, **prefix.record_change(record)}, accept)
+        if changes or record != (prefix.record() or record):
+            logger.info("making %d changes under %s, and reading them back", len(changes), prefix.folder)
+            self.image.commit(prefix.folder, labelled(self.image, {**changes, **prefix.record_change(record)}), accept)
         elif self.image.lacks_verity:
             self.image.commit(prefix.folder, {}, accept)
         else:

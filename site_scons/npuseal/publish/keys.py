@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
 from npuseal.errors import InputError
+from npuseal.publish.signers import AskSecret
 from npuseal.trust import keys
-
-AskPassphrase = Callable[[Path], bytes]  # for the private key at this path
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,13 @@ class KeyFiles:
     public: Path
 
 
-def create_key(out: str, ask_passphrase: AskPassphrase | None = None) -> KeyFiles:
+def create_key(out: str, ask_passphrase: AskSecret | None = None) -> KeyFiles:
     """Write `out`.key and `out`.pub. Without `ask_passphrase`, the private key is not encrypted."""
     name = out.removesuffix(".key")
     if name.rpartition("/")[2] in {"", ".", ".."}:
         raise InputError(f"--out: expected a name for the key, found {out!r}", "For example: --out release")
     private, public = Path(f"{name}.key"), Path(f"{name}.pub")
-    secret, shared = keys.generate(ask_passphrase(private) if ask_passphrase else None)
+    secret, shared = keys.generate(ask_passphrase(str(private)) if ask_passphrase else None)
     _create_all({private: (secret, 0o600), public: (shared, 0o644)})
     return KeyFiles(keys.key_id(keys.parse_public(shared, str(public))), private, public)
 

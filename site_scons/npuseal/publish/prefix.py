@@ -11,7 +11,7 @@ from npuseal.bundle.manifest import Manifest
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.images.tree import NewFile, Tree
 from npuseal.publish import DEFAULT_PREFIX
-from npuseal.schema import Model, Name, Sha256, canonical, parse_json
+from npuseal.schema import Model, Name, Sha256, canonical, parse_json, sha256
 
 RECORD = "image.json"  # no graph's name has a dot
 APPROVAL = "approval.json"
@@ -32,6 +32,11 @@ class Record(Model):
     format: Literal[1] = 1
     target: Name
     graphs: dict[Name, Versions] = Field(default={})
+
+
+def earlier_approval(envelope: bytes) -> str:
+    """The name that an approval is kept under once a newer one has taken its place."""
+    return f"approval.{sha256(envelope)[:16]}.json"
 
 
 def shipped_modes(manifest: Manifest) -> dict[str, int]:

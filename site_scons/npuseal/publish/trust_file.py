@@ -1,4 +1,4 @@
-"""Change the trust file: trust a key, or revoke a bundle."""
+"""Change the trust file: trust a key or stop trusting it, or revoke a bundle."""
 
 import contextlib
 import logging
@@ -12,6 +12,7 @@ from pathlib import Path
 from npuseal import files
 from npuseal.errors import InputError, RefusedError
 from npuseal.project import Project
+from npuseal.publish.signers import is_held_elsewhere, load_public
 from npuseal.schema import sha256, validate
 from npuseal.text import MAX_TEXT_BYTES, printable
 from npuseal.trust import TRUST_FILE, Trust, approval_path, keys, parse_trust
@@ -22,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class AddedKey:
+class ChangedKey:
     path: Path  # of the trust file
     trust: Trust  # as it is now
     key: Key
-    is_new: bool
+    is_new: bool  # whether the file has changed by that key
 
 
 @dataclass(frozen=True)
@@ -37,28 +38,49 @@ class Revoked:
     warning: str
 
 
-def add_key(project: Project, public_key: Path, path: Path | None = None, threshold: int | None = None) -> AddedKey:
+def add_key(project: Project, public_key: str, path: Path | None = None, threshold: int | None = None) -> ChangedKey:
     """Trust a public key, in the project's trust file unless `path` names another. The file is created if need be."""
     path = path or project.root / TRUST_FILE
-    public = keys.parse_public(files.read(public_key, MAX_TEXT_BYTES), str(public_key))
-    key = Key(name=printable(public_key.stem)[:200], ed25519=public.hex())
+    name = public_key if is_held_elsewhere(public_key) else Path(public_key).stem
+    key = Key.of(printable(name)[:200], load_public(public_key))
 
     def change(trust: Trust) -> Trust:
         return trust.with_key(key).model_copy(update={"threshold": threshold or trust.threshold})
 
     old, new = _update(path, change)
-    return AddedKey(path, new, new.by_id[key.id], is_new=key.id not in old.by_id)
+    return ChangedKey(path, new, new.by_id[key.id], is_new=key.id not in old.by_id)
+
+
+def remove_key(project: Project, which: str, path: Path | None = None, threshold: int | None = None) -> ChangedKey:
+    """`which` is a key's name, 8 or more digits of its id, or its public file."""
+    path = _existing(project, path)
+
+    def find(trust: Trust) -> Key:
+        start = keys.key_id(load_public(which)) if Path(which).is_file() else which.lower()
+        found = [
+            key for key in trust.by_id.values() if key.name == which or (len(start) >= 8 and key.id.startswith(start))
+        ]
+        if len(found) != 1:
+            known = ", ".join(f"{key.name} ({key.id[:16]})" for key in trust.by_id.values()) or "none"
+            problem = f"expected one key for {which!r}, found {len(found)}"
+            raise InputError(f"{project.show(path)}: {problem}", f"Give a name or an id. Its keys are: {known}.")
+        return found[0]
+
+    def change(trust: Trust) -> Trust:
+        return trust.without_key(find(trust)).model_copy(update={"threshold": threshold or trust.threshold})
+
+    old, new = _update(path, change)
+    return ChangedKey(path, new, find(old), is_new=True)
+
+
+def read_trust(project: Project, path: Path | None = None) -> Trust:
+    path = _existing(project, path)
+    return parse_trust(files.read(path, MAX_TEXT_BYTES), project.show(path))
 
 
 def revoke(project: Project, bundle: str, path: Path | None = None, reason: str = "") -> Revoked:
     """Revoke a bundle, given as its path or its SHA-256, in the project's trust file unless `path` names another."""
-    path = path or project.root / TRUST_FILE
-    digests, warning = _digests(bundle)
-    if not path.exists():  # a new file would leave the real one, and the bundle, as they were
-        raise InputError(
-            f"{project.show(path)}: expected a trust file, found none",
-            "Name the one that you publish with: --trust FILE. `npuseal trust add` creates one.",
-        )
+    (digests, warning), path = _digests(bundle), _existing(project, path)
 
     def change(trust: Trust) -> Trust:
         for digest in digests.values():
@@ -68,6 +90,16 @@ def revoke(project: Project, bundle: str, path: Path | None = None, reason: str 
 
     old, new = _update(path, change)
     return Revoked(path, digests, is_new=old != new, warning=warning)
+
+
+def _existing(project: Project, path: Path | None) -> Path:
+    """A new file would leave the real one as it was."""
+    if not (path := path or project.root / TRUST_FILE).exists():
+        raise InputError(
+            f"{project.show(path)}: expected a trust file, found none",
+            "Name the one that you publish with: --trust FILE. `npuseal trust add` creates one.",
+        )
+    return path
 
 
 def _digests(argument: str) -> tuple[dict[str, str], str]:

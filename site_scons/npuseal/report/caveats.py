@@ -18,6 +18,8 @@ def _running(review: Review) -> Caveats:
         sealed = "The sealed run was on the vendor's simulator"
         if qualification.ran_on is None:
             sealed = f"It was sealed without a run: {qualification.reason}"
+        elif qualification.ran_on == "device":
+            sealed = "It claims a run on a device"
         yield "That it works on hardware", f"{sealed}. No evidence shows a pass on a device."
     elif "qualify" not in modes:
         yield "That it is right on hardware", "It ran on a device, but has not passed qualify on one."

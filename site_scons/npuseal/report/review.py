@@ -56,7 +56,7 @@ class Review:
             each for each in self.evidence if each.mode != "build" and (each.ran_on, each.verdict) == ("device", "pass")
         )
         modes: set[str] = {each.mode for each in runs if each.comparison or each.mode != "qualify"}
-        return modes | {"qualify"} if self.bundle.manifest.qualification.ran_on == "device" else modes
+        return modes | {"qualify"} if any(each.shows_qualified_on_device for each in self.evidence) else modes
 
     @property
     def gave_wrong_values(self) -> bool:
@@ -70,6 +70,8 @@ class Review:
             return "Verified, and qualified on hardware"
         if self.bundle.manifest.qualification.ran_on is None:
             return "Verified, but NOT QUALIFIED"
+        if self.bundle.manifest.qualification.ran_on == "device":
+            return "Verified, but NO RECORD shows the run on a device that it claims"
         return "Verified, and qualified on the simulator only"
 
 

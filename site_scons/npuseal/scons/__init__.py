@@ -132,9 +132,10 @@ def _run_stage(work: Work, build: Build) -> str | None:
 def _publish(project: Project, options: Options, bundles: list[Path], image: Path) -> str:
     from npuseal.publish import DEFAULT_PREFIX
     from npuseal.publish.commands import publish
+    from npuseal.publish.place import Place
 
     return publish(
-        project, bundles, image, trust_file=options.trust, prefix=options.prefix or DEFAULT_PREFIX
+        project, bundles, Place(image, options.prefix or DEFAULT_PREFIX), trust_file=options.trust
     ).describe()
 
 

@@ -1,6 +1,5 @@
 """Processes for `-j`. SCons has only threads, and half of a stage's time is Python's."""
 
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -8,8 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 from npuseal.errors import BlockedError
-
-PR_SET_PDEATHSIG = 1
+from npuseal.startup import end_with_parent
 
 Work = Callable[[], str | None]
 
@@ -30,6 +28,6 @@ def start_workers(count: int) -> Callable[[Work], str | None]:
 
 def _follow(parent: int) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)  # like SCons's threads: the running program gets it, and fails
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)

@@ -27,6 +27,7 @@ WATCHED = ("bin/*", "sbin/*", "lib/*.so*", "libexec/gcc/*/*/*", "include/tim/vx/
 
 
 class Tool(enum.StrEnum):
+    FORMAT_TOOLS = "format-tools"  # for EROFS, Android's sparse images and cpio
     GCC_AARCH64 = "gcc-aarch64"
     GCC_X86_64 = "gcc-x86_64"
     IMAGE_TOOLS = "image-tools"

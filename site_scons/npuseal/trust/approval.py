@@ -1,4 +1,4 @@
-"""An approval: a signed in-toto statement that one bundle, checked under one policy, is a release."""
+"""An approval: a signed in-toto statement that one bundle, checked under some policy, is a release."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Final, Literal
 
 from pydantic import Field
 from securesystemslib.dsse import Envelope
+from securesystemslib.exceptions import VerificationError
 from securesystemslib.signer import Signer  # type: ignore[attr-defined]
 
 from npuseal.errors import InputError, RefusedError
@@ -30,17 +31,19 @@ class Approval:
     policy: str
     release: int
     signers: tuple[str, ...] = ()  # the ids of the trusted keys whose signatures were checked
+    evidence: tuple[str, ...] = ()  # the hashes of the files of evidence that the approver read
 
     @classmethod
-    def of(cls, verified: "Verified", release: int) -> "Approval":
+    def of(cls, verified: "Verified", release: int, evidence: tuple[str, ...] = ()) -> "Approval":
         bundle = verified.bundle
         return cls(
             bundle=bundle.digest,
             manifest=sha256(bundle.member("manifest.json")),
             graph=bundle.manifest.graph,
             target=bundle.manifest.target,
-            policy=sha256(canonical({name: report.policy_sha256 for name, report in verified.reports.items()})),
+            policy=sha256(canonical({name: policy.digest for name, policy in verified.policies.items()})),
             release=release,
+            evidence=evidence,
         )
 
 
@@ -59,10 +62,12 @@ class _Manifest(Model):
 
 
 class _Predicate(Model):
+    format: Literal[1, 2] = 1  # 2 adds the evidence. The type's name stays, as users' cosign commands give it.
     graph: Name
     target: Name
     policy: Sha256
     release: Annotated[int, Field(strict=True, ge=1, le=MAX_RELEASE)]
+    evidence: tuple[Sha256, ...] = ()
 
 
 class _Statement(Model):
@@ -79,17 +84,28 @@ def approval_path(bundle: Path) -> Path:
 def sign(approval: Approval, signer: Signer, earlier: Bytes | None = None) -> bytes:
     """An envelope, which keeps the signatures of `earlier` if they are on the very same statement."""
     subjects = {"bundle": approval.bundle, "manifest.json": approval.manifest}
+    predicate = {name: getattr(approval, name) for name in ("graph", "target", "policy", "release")}
     statement = {
         "_type": STATEMENT,
         "predicateType": PREDICATE,
         "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items()],
-        "predicate": {name: getattr(approval, name) for name in _Predicate.model_fields},
+        "predicate": predicate | ({"format": 2, "evidence": approval.evidence} if approval.evidence else {}),
     }
     envelope = Envelope(canonical(statement), PAYLOAD_TYPE, {})
     if earlier is not None and (signed := parse_envelope(earlier, "the earlier approval")).payload == envelope.payload:
         envelope = signed
-    envelope.sign(signer)
+    if not _has_signed(envelope, signer):  # ECDSA gives other bytes each time
+        envelope.sign(signer)
+    if not _has_signed(envelope, signer):
+        raise RefusedError("the key gave a signature that its own public half refuses")
     return encode_envelope(envelope)
+
+
+def _has_signed(envelope: Envelope, signer: Signer) -> bool:
+    try:
+        return bool(envelope.verify([signer.public_key], 1))
+    except VerificationError:
+        return False
 
 
 def unchecked_claim(envelope: Bytes, source: str) -> Approval:
@@ -117,8 +133,10 @@ def require_approved(verified: "Verified", envelope: Bytes, source: str, trust: 
         ("target", "it approves another target", misplaced),
         ("bundle", "it approves another bundle", f"If the bundle was rebuilt since, {again}"),
         ("manifest", "it approves another manifest", misplaced),
-        ("policy", "it was approved under another policy", f"Use the approver's policy files, or {again}"),
+        ("policy", "it was approved under another policy", f"The trust file demands the same one. Use it, or {again}"),
     ):
+        if field == "policy" and not trust.same_policy:
+            continue
         if (wanted := getattr(expected, field)) != (found := getattr(approval, field)):
             raise RefusedError(f"{source}: {problem}: expected {wanted}, found {found}", hint)
     return approval
@@ -131,4 +149,5 @@ def _read(payload: bytes, source: str) -> Approval:
         hint = "It is no approval that this npuseal reads. Upgrade npuseal, or delete the file and approve again."
         raise RefusedError(error.message, hint) from None
     bundle, manifest = statement.subject
-    return Approval(bundle=bundle.digest.sha256, manifest=manifest.digest.sha256, **dict(statement.predicate))
+    claims = statement.predicate.model_dump(exclude={"format"})
+    return Approval(bundle=bundle.digest.sha256, manifest=manifest.digest.sha256, **claims)

@@ -3,11 +3,11 @@
 import json
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StrictBool, StringConstraints, model_validator
 
 from npuseal.errors import RefusedError
 from npuseal.schema import Bytes, Model, Sha256, parse_json
-from npuseal.trust.keys import key_id
+from npuseal.trust.keys import ED25519_BYTES, key_id, verifier
 
 TRUST_FILE = "policy/trust.json"
 MAX_SIGNERS = 1000
@@ -17,11 +17,27 @@ Note = Annotated[str, StringConstraints(max_length=1000)]
 
 class Key(Model):
     name: Note  # for people; it grants nothing
-    ed25519: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+    ed25519: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")] | None = None
+    p256: Annotated[str, StringConstraints(pattern=r"^04[0-9a-f]{128}$")] | None = None
+
+    @classmethod
+    def of(cls, name: str, public: bytes) -> "Key":
+        return cls(name=name, **{"ed25519" if len(public) == ED25519_BYTES else "p256": public.hex()})
+
+    @model_validator(mode="after")
+    def _is_one_key(self) -> "Key":
+        if (self.ed25519 is None) == (self.p256 is None):
+            raise ValueError("expected either ed25519 or p256")
+        verifier(self.public)  # a point may lie off the curve
+        return self
 
     @property
     def public(self) -> bytes:
-        return bytes.fromhex(self.ed25519)
+        return bytes.fromhex(self.ed25519 or self.p256 or "")
+
+    @property
+    def kind(self) -> str:
+        return "ed25519" if self.ed25519 else "p256"
 
     @property
     def id(self) -> str:
@@ -34,8 +50,9 @@ class Revocation(Model):
 
 
 class Trust(Model):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     threshold: Annotated[int, Field(strict=True, ge=1, le=MAX_SIGNERS)] = 1
+    same_policy: StrictBool = False  # an approval counts only under the very policy that it was given under
     keys: tuple[Key, ...] = ()
     revocations: tuple[Revocation, ...] = ()
 
@@ -56,14 +73,19 @@ class Trust(Model):
     def with_key(self, key: Key) -> "Trust":
         return self if key.id in self.by_id else self.model_copy(update={"keys": (*self.keys, key)})
 
+    def without_key(self, key: Key) -> "Trust":
+        return self.model_copy(update={"keys": tuple(each for each in self.keys if each.id != key.id)})
+
     def with_revocation(self, revocation: Revocation) -> "Trust":
         if any(each.bundle == revocation.bundle for each in self.revocations):
             return self
         return self.model_copy(update={"revocations": (*self.revocations, revocation)})
 
     def encode(self) -> bytes:
-        """Indented, as changes to it are reviewed."""
-        return json.dumps(self.model_dump(mode="json"), indent=2, ensure_ascii=False).encode() + b"\n"
+        """Indented, as changes to it are reviewed. It keeps format 1 for as long as that can hold it."""
+        fields = self.model_dump(mode="json", exclude_none=True, exclude=set() if self.same_policy else {"same_policy"})
+        fields["format"] = 2 if self.same_policy or any(key.p256 for key in self.keys) else self.format
+        return json.dumps(fields, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def parse_trust(data: Bytes, source: str) -> Trust:

@@ -19,6 +19,10 @@ PAYLOAD_TYPE = "application/vnd.in-toto+json"
 DAMAGED = "Get a fresh copy of the approval, or delete it and run `npuseal approve` again."
 
 
+class TooFewSignersError(RefusedError):
+    """No signature is wrong, but too few are by keys that are trusted today."""
+
+
 def _decode(text: object) -> bytes:
     if isinstance(text, str):
         with contextlib.suppress(ValueError):
@@ -75,10 +79,11 @@ def require_signers(envelope: Envelope, source: str, trust: Trust) -> tuple[str,
             problems.append(f"  the signature of {key.name} ({claimed[:16]}) does not match: the approval was altered")
             hint = DAMAGED
     if len(signers) < trust.threshold:
+        is_altered = hint == DAMAGED
         if len(trusted) < trust.threshold:
             problems.append(f"  the trust file has a threshold of {trust.threshold}, and only {len(trusted)} key(s)")
             hint = "Trust more keys with `npuseal trust add NAME.pub`."
         found = f"{source}: expected signatures from {trust.threshold} trusted key(s), found {len(signers)}"
         hint = hint or "Run `npuseal approve` with another trusted key, which adds its signature."
-        raise RefusedError("\n".join([found, *problems]), hint)
+        raise (RefusedError if is_altered else TooFewSignersError)("\n".join([found, *problems]), hint)
     return tuple(signers)

@@ -11,6 +11,7 @@ from npuseal.graph.comparison import Comparison
 from npuseal.schema import Model, Sha256
 
 if TYPE_CHECKING:
+    from npuseal.bundle.seal import Bundle
     from npuseal.bundle.verify import Verified
 
 Mode = Literal["qualify", "stream", "soak", "bench"]
@@ -29,6 +30,28 @@ class Evidence(Model):
     measurements: dict[str, Any] = Field(default={})
     summary: dict[str, str] = Field(default={})  # the same, for people
     record: dict[str, Any] = Field(default={})  # a live device's state, before and after
+
+    @property
+    def shows_qualified_on_device(self) -> bool:
+        """A build says so only with the record that the device's own run left."""
+        if (self.verdict, self.ran_on) != ("pass", "device"):
+            return False
+        return (
+            is_live(self.record.get("qualify"))
+            if self.mode == "build"
+            else self.mode == "qualify" and bool(self.comparison)
+        )
+
+
+def is_live(record: object) -> bool:
+    """Whether this is the record of a run on a live device, and not in a sandbox."""
+    return isinstance(record, dict) and bool(record.get("url"))
+
+
+def is_claim_unbacked(bundle: "Bundle", evidence: Sequence[Evidence]) -> bool:
+    """Whether the bundle says that it ran on a device, and no evidence records that."""
+    is_shown = any(each.bundle == bundle.digest and each.shows_qualified_on_device for each in evidence)
+    return bundle.manifest.qualification.ran_on == "device" and not is_shown
 
 
 def evidence_folder(bundle: Path) -> Path:
@@ -51,17 +74,25 @@ def require_evidence(verified: "Verified", evidence: Sequence[Evidence] = (), pi
         found = f"expected a bundle with its own TIM-VX, as {target.name} has none"
         raise RefusedError(f"{bundle.source}: {found}", "Build it with sdk=DIR or runtime=openvx.")
     for each in own:
-        if (each.mode, each.verdict, each.ran_on) == ("qualify", "pass", "device") and each.comparison:
+        if each.shows_qualified_on_device and each.comparison:
             return f"on {each.device}, at {each.time}: {each.comparison.describe()}"
     run = f"Run `npuseal run {bundle.source} qualify --device URL` on the hardware."
     hint = (
         run if manifest.qualification.vectors else f"Add vectors to graphs/{manifest.graph}/vectors, and build again."
     )
+    if is_claim_unbacked(bundle, own):
+        found = f"it says that it ran on a device, and {evidence_folder(Path(bundle.source))} has no record of that run"
+        raise RefusedError(f"{bundle.source}: {found}", f"Copy that folder from where it was built. Or: {hint}")
     if not target.needs_device_evidence:
         if manifest.qualification.ran_on is None:
             found = f"expected a qualified bundle, found one that never ran: {manifest.qualification.reason}"
             raise RefusedError(f"{bundle.source}: {found}", hint)
         return manifest.qualification.describe()
+    return _grounds_without_a_run(verified, pin, hint)
+
+
+def _grounds_without_a_run(verified: "Verified", pin: str | None, hint: str) -> str:
+    bundle, target, manifest = verified.bundle, verified.target, verified.bundle.manifest
     operations = {node.op for node in bundle.graph.nodes} or {"whatever is in its NBG"}
     if unproven := sorted(operations.difference(target.proven_operations)):
         reason = f"{', '.join(unproven)} is not proven on {target.name}"

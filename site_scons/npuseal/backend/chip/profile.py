@@ -1,7 +1,7 @@
 """Which engine runs each node, and what the vendor's compiler estimates that it costs.
 
 Three things that a compile leaves are joined here. The log has a block for each operation, with its layer's number.
-The NBG gives the layers other ids, which rise in the same order. A trace file gives those ids for each step of the plan.
+The NBG gives the layers other ids, which rise in the same order. A trace file gives those for each step of the plan.
 """
 
 import json
