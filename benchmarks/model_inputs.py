@@ -95,7 +95,7 @@ MODELS = {
     "okay_nabu.tflite": Recipe(noise((1, 3, 40), 13, 6)),
     "resnet8.tflite": Recipe(pictures(32, 32, 0, 255)),
     "mnv1_025_128.tflite": Recipe(pictures(128, 128, -1, 1)),
-    "mnv2_ptq.tflite": Recipe(pictures(224, 224, -1, 1), options=("per_channel=nn",)),
+    "mnv2_ptq.tflite": Recipe(pictures(224, 224, -1, 1)),
     "dtln_int8.tflite": Recipe(speech(512, 128, magnitudes)),
     "mp_face_landmark.tflite": Recipe(pictures(192, 192, 0, 1, FACES), "input_1"),
     "mp_selfie.tflite": Recipe(pictures(256, 256, 0, 1, FACES), "input_1", ("method=percentile",)),

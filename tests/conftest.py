@@ -1,5 +1,6 @@
 import compileall
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -46,6 +47,12 @@ def built(tmp_path_factory):
     folder = Folder.create(tmp_path_factory.mktemp("built"))
     folder.scons("graph=erf_mask")
     return folder
+
+
+@pytest.fixture
+def rebuilt(built, tmp_path):
+    """A copy of the built project, to change."""
+    return Folder(shutil.copytree(built.root, tmp_path / "copy"))
 
 
 @pytest.fixture(scope="session")

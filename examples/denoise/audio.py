@@ -1,6 +1,7 @@
 """WAV files in and out, and pictures of them."""
 
 import io
+import re
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,9 @@ def _check_header(path: Path, sound: soundfile.SoundFile) -> None:
     rate = sound.samplerate
     if sound.format not in {"WAV", "WAVEX", "RF64"}:
         raise InputError(f"{path}: expected a WAV file, found {sound.format}", "Convert it to WAV.")
+    # libsndfile reads what there is, and only logs the rest. A WAV that was piped claims the largest size that it can.
+    if (cut := re.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info)) and int(cut[1]) < 0x7FFF0000:
+        raise InputError(f"{path}: it is cut short: expected {cut[1]} bytes of sound, found {cut[2]}", "Copy it again.")
     if not MIN_RATE <= rate <= MAX_RATE:
         raise InputError(f"{path}: expected {MIN_RATE:,} to {MAX_RATE:,} Hz, found {rate:,}", "Resample it to 48 kHz.")
     if sound.channels > MAX_CHANNELS:

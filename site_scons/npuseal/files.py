@@ -5,8 +5,10 @@ import fcntl
 import os
 import stat
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from npuseal.errors import InputError
 
@@ -27,14 +29,32 @@ def read(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
         InputError: It cannot be read, is over the limit, or is a folder, device, pipe or socket.
 
     """
+    with opened(path) as stream:
+        if (size := os.fstat(stream.fileno()).st_size) > limit:
+            raise InputError(f"{path}: {size:,} bytes is over the limit of {limit:,}")
+        return stream.read()
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Open a regular file, to read it in pieces.
+
+    Args:
+        path: The file.
+
+    Yields:
+        Its stream of bytes.
+
+    Raises:
+        InputError: It cannot be read, or is a folder, device, pipe or socket.
+
+    """
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            found = "a folder" if stat.S_ISDIR(status.st_mode) else "a device, pipe or socket"
+        if not stat.S_ISREG(mode := path.stat().st_mode):
+            found = "a folder" if stat.S_ISDIR(mode) else "a device, pipe or socket"
             raise InputError(f"{path}: expected a file, found {found}")
-        if status.st_size > limit:
-            raise InputError(f"{path}: {status.st_size:,} bytes is over the limit of {limit:,}")
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            yield stream
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
 
@@ -83,6 +103,43 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Give a temporary name, whose folder becomes `path` only if the block succeeds.
+
+    Args:
+        path: The folder to create. Missing folders above it are made.
+
+    Yields:
+        A name at which the block must make the folder.
+
+    Raises:
+        InputError: Something already has the name.
+
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # One level down, what a kill leaves behind is not taken for one of its neighbours.
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=path.parent) as scratch:
+        yield (draft := Path(scratch, path.name))
+        require_new(path)
+        draft.rename(path)
+    sync(path.parent)
+
+
+def require_new(path: Path) -> None:
+    """Check that a name is free.
+
+    Args:
+        path: The name.
+
+    Raises:
+        InputError: A file, folder or link has it.
+
+    """
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists", "Choose another name, or remove it.")
 
 
 def sync(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Where things are: a project's own graphs, targets and policies, over those that npuseal ships."""
 
+import functools
 import hashlib
 import logging
 import os
@@ -36,6 +37,12 @@ def files_under(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(path for path in found if path.is_file())
+
+
+@functools.cache
+def package_files() -> list[Path]:
+    defaults = f"{PACKAGE}/defaults/"
+    return [path for path in files_under(PACKAGE) if not str(path).startswith(defaults)]
 
 
 def fingerprint(paths: Iterable[Path]) -> str:
@@ -174,11 +181,9 @@ class Project:
             where, known = f"{self.show(path)}: extends", self.targets()
             if not isinstance(base, str):
                 raise InputError(f"{where}: expected the name of one target, found {base!r:.100}")
-            if base not in known:
-                mistake = unknown("target", base, known)
-                raise InputError(f"{where}: {mistake.message}", mistake.hint)
+            named = _choose("target", base, known, f"{where}: ")
             shipped = DEFAULTS / "toolchains" / "targets" / path.name  # a project's own `wave` may extend this one
-            path = shipped if base == path.stem and shipped.is_file() else known[base]
+            path = shipped if base == path.stem and shipped.is_file() else named
             if path in chain:
                 cycle = " -> ".join(each.stem for each in (*chain, path))
                 raise InputError(f"{where}: this target ends up extending itself: {cycle}", "Extend a shipped one.")
@@ -264,7 +269,8 @@ class Project:
             if wanted.lower().endswith(".toml") or "/" in wanted:
                 path = chain[-1].parent / wanted if chain else Path(wanted)
             else:
-                path = _choose("policy", wanted, self.policies())
+                where = f"{self.show(chain[-1])}: extends: " if chain else ""
+                path = _choose("policy", wanted, self.policies(), where)
                 if path.resolve() in chain:  # a project's own `compile` extends the one that npuseal ships
                     path = DEFAULTS / "policy" / path.name
             if path.resolve() in chain:
@@ -289,7 +295,8 @@ class Project:
         return [path for root in dict.fromkeys((DEFAULTS, self.root)) for path in sorted(root.glob(pattern))]
 
 
-def _choose(kind: str, name: str, known: dict[str, Path]) -> Path:
+def _choose(kind: str, name: str, known: dict[str, Path], where: str = "") -> Path:
     if name not in known:
-        raise unknown(kind, name, known)
+        mistake = unknown(kind, name, known)
+        raise InputError(where + mistake.message, mistake.hint)
     return known[name]

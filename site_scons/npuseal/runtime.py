@@ -8,9 +8,7 @@ Example:
 
 import contextlib
 import os
-import select
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +22,7 @@ from npuseal.devices.device import place_of
 from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError, unknown
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
+from npuseal.execution.exchange import exchange
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.graph.model import Array, Arrays
 from npuseal.graph.state import State
@@ -205,7 +204,7 @@ class Session:
         if self._channel:
             with self._latching():
                 request = b"".join(inputs[name].tobytes() for name in graph.inputs)
-                reply = _exchange(self._channel, request, graph.frame_bytes(graph.outputs), self._timeout)
+                reply = exchange(self._channel, request, graph.frame_bytes(graph.outputs), self._timeout)
                 self.counters = replace(self.counters, npu_frames=self.counters.npu_frames + 1)
                 return {name: frames[0].copy() for name, frames in graph.unpack(graph.outputs, reply).items()}
         if self.mode == "strict":
@@ -237,7 +236,7 @@ class Session:
         self._channel = self._runner.enter_context(device.start(task))
         request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
         expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]
-        reply = _exchange(self._channel, request, len(expected), 2 * timeouts(graph).frame_seconds)
+        reply = exchange(self._channel, request, len(expected), 2 * timeouts(graph).frame_seconds)
         vendor.require_agreement(device, graph, expected, reply)
         self.counters = replace(self.counters, ran_on=place_of(device))
 
@@ -287,29 +286,3 @@ def open(  # noqa: A001 - as in gzip.open
     project = project or Project.here()
     context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
     return Session(project.verified(Path(bundle)), mode, context, timeout)
-
-
-def _exchange(channel: Channel, request: bytes, size: int, seconds: float) -> bytes:
-    deadline, unsent, reply = time.monotonic() + seconds, memoryview(request), bytearray()
-
-    def wait(descriptor: int, event: int) -> None:
-        poller = select.poll()
-        poller.register(descriptor, event)
-        if not poller.poll(max(0, deadline - time.monotonic()) * 1000):
-            raise RefusedError(f"the runner gave {len(reply):,} of {size:,} bytes in {seconds:g} s")
-
-    try:
-        os.set_blocking(channel.requests, False)
-        while unsent:
-            wait(channel.requests, select.POLLOUT)
-            unsent = unsent[os.write(channel.requests, unsent) :]
-        while len(reply) < size:
-            wait(channel.replies, select.POLLIN)
-            if not (chunk := os.read(channel.replies, size + 1 - len(reply))):
-                raise RefusedError(f"the runner ended after {len(reply):,} of {size:,} bytes")
-            reply += chunk
-    except OSError as error:
-        raise RefusedError(f"the runner is gone: {error.strerror}") from None
-    if len(reply) > size:
-        raise RefusedError(f"the runner gave more than {size:,} bytes")
-    return bytes(reply)

@@ -1,7 +1,6 @@
 """Outside input is parsed once, into frozen models that refuse what they do not know."""
 
 import hashlib
-import re
 from typing import Annotated, Any, TypeVar
 
 import rfc8785
@@ -9,12 +8,10 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 from pydantic_core import ErrorDetails
 
 from npuseal.errors import InputError
-from npuseal.text import load_json
+from npuseal.text import NAME, load_json
 
 Bytes = bytes | memoryview
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
-# Graphs and targets give their names to files and folders.
-NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME)]
 
 
@@ -23,11 +20,6 @@ class Model(BaseModel):
 
 
 M = TypeVar("M", bound=BaseModel)
-
-
-def require_name(name: str, what: str) -> None:
-    if not re.fullmatch(NAME, name):
-        raise InputError(f"{what}: expected a letter or digit, then up to 63 letters, digits, _ and -, found {name!r}")
 
 
 def sha256(data: Bytes) -> str:

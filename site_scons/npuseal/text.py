@@ -1,12 +1,15 @@
 """Text, TOML and JSON as users really save them."""
 
 import json
+import re
 import tomllib
 from typing import Any
 
 from npuseal.errors import InputError
 
 MAX_TEXT_BYTES = 16 << 20
+# Graphs and targets give their names to files and folders.
+NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
 
 def decode_text(data: bytes | memoryview, source: str) -> str:
@@ -21,6 +24,12 @@ def decode_text(data: bytes | memoryview, source: str) -> str:
         found = f"expected UTF-8 text, found byte {raw[error.start]:#04x}"
         raise InputError(f"{source}:{line}: {found}", "Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_name(name: str, what: str, hint: str = "") -> None:
+    if not re.fullmatch(NAME, name):
+        found = f"expected a letter or digit, then up to 63 letters, digits, _ and -, found {name!r}"
+        raise InputError(f"{what}: {found}", hint)
 
 
 def printable(text: str) -> str:

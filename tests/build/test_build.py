@@ -19,12 +19,6 @@ def ran(result):
     return [line.rpartition("/")[2] for line in result.stdout.splitlines() if re.match(r"[a-z+]+ +(build|dist)/", line)]
 
 
-@pytest.fixture
-def rebuilt(built, tmp_path):
-    """A copy of the built project, to change."""
-    return Folder(shutil.copytree(built.root, tmp_path / "copy"))
-
-
 def test_the_nbg_is_the_reference_one(built):
     assert hashlib.sha256((built / "build/sim/erf_mask/graph.nb").read_bytes()).hexdigest() == REFERENCE_NBG
 

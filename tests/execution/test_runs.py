@@ -1,5 +1,6 @@
 """`npuseal run`: the four modes, their files and their evidence."""
 
+import gzip
 import io
 import json
 import math
@@ -20,6 +21,7 @@ from npuseal.execution.frames import decode_inputs, encode_outputs, replay, writ
 from npuseal.execution.modes import Modes, Runnable
 from npuseal.execution.readings import fnv1a, judge_bench, judge_soak
 from npuseal.execution.record import run_and_record
+from npuseal.execution.spool import Spool
 from npuseal.execution.vendor import LoggingDevice, WrongResultsError
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.graph.oracle import Oracle
@@ -98,11 +100,35 @@ def test_a_replay_refuses_anything_else(change, message):
         ("x.npy", npy(X.astype(int)), "expected uint8, found int64"),
         ("x.npy", npy(np.full(481, np.nan)), "expected finite numbers"),
         ("-", npy(X.T), "expected shape"),
+        ("x.npy", npy(np.tile(X, (999, 1)))[:-481], "bytes of data follow"),
+        ("x.CSV", b"1," * 240 + b"1", "found text"),
+        ("x", b"a,b\r\n" + b"1," * 237 + b"1\n", "found text"),
+        ("-", b"RIFF....WAVE".ljust(481), "found a WAV file"),
     ],
 )
 def test_frames_that_do_not_fit_are_named(name, data, message):
     with pytest.raises(InputError, match=message):
         decode_inputs(graph_from(), data, name)
+
+
+def test_frames_are_read_the_same_however_they_are_saved():
+    many = np.tile(X, (999, 1))  # several chunks
+    np.lib.format.write_array(third := io.BytesIO(), many, version=(3, 0))
+    for name, data in (("x.npy", third.getvalue()), ("x.npy", npy(np.asfortranarray(many))), ("x", many.tobytes())):
+        assert decode_inputs(graph_from(), data, name) == many.tobytes()
+    assert decode_inputs(graph_from(), b"1," * 240 + b"1", "x.raw") == b"1," * 240 + b"1"
+
+
+def test_a_stream_of_several_chunks_keeps_its_order(run, project):
+    order = np.random.default_rng(0).integers(0, len(X), 5000)
+    project.write("x.npy", npy(X[order]))
+    assert "5,000 frames, 0 of 2,405,000 bytes" in run("stream", "--input", "x.npy", "--output", "y.npy").stdout
+    assert (np.load(project / "y.npy") == Y[order]).all()
+
+
+def test_a_compressed_bundle_is_named_as_one(built, project):
+    project.write("b.tar.gz", gzip.compress(built.bundle().read_bytes()))
+    assert "gzip -d" in project.npuseal("verify", "b.tar.gz", status=2).stderr
 
 
 def test_floats_are_quantised_and_given_back(run, project):
@@ -118,9 +144,10 @@ def test_floats_are_quantised_and_given_back(run, project):
 def test_several_outputs_go_in_an_npz():
     graph = load_graph(DEFAULTS, "mask_estimator")
     outputs = np.arange(2 * graph.frame_bytes(graph.outputs)).astype(np.uint8).tobytes()
-    assert graph.pack(graph.outputs, np.load(io.BytesIO(encode_outputs(graph, outputs, "y.npz")))) == outputs
+    (written,) = encode_outputs(graph, Spool([outputs]), "y.npz")
+    assert graph.pack(graph.outputs, np.load(io.BytesIO(written))) == outputs
     with pytest.raises(InputError, match="holds one tensor"):
-        encode_outputs(graph, b"", "y.npy")
+        encode_outputs(graph, Spool(), "y.npy")
 
 
 def test_wrong_values_are_recorded_and_stop_approval(built, context, project):

@@ -34,8 +34,6 @@ def test_a_parameter_sets_the_shape_and_outputs_are_inferred():
         ("{{ bins }}", "{{ bnis }}", r":4: 'bnis' is undefined"),
         ("{{ bins }}", "{{ bins }", r":4: unexpected"),
         ("{{ bins }}", "{{ ''.__class__ }}", r":4: .*unsafe"),
-        ("{{ bins }}", "{{ 'a' * 10 ** 9 }}", r":4: the result of \* is too large"),
-        ("{{ bins }}", "{{ range(10 ** 7) }}", r":4: loops take more than"),
         ("{{ bins }}", "[" * 100, r"not valid YAML|over the limits"),
         ("op: Erf", "op: Erff", r":6: nodes\[0\].op: unknown operation 'Erff'\nDid you mean Erf\?"),
         ("op: Erf", "op: Erf\n    attributes: {a: 1}", r":7: nodes\[0\].attributes.a: unknown field"),

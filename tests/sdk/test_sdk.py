@@ -168,10 +168,12 @@ def test_what_does_not_stand_in_a_packages_way(tmp_path):
     assert evidence.inventory.components["sdk.tgz//arm/libGAL.so"].versions == {"runtime": ("6.4.19.5.946407",)}
 
 
-def test_a_profile_is_its_five_lines_in_order():
+def test_a_profile_is_its_five_lines_however_they_are_saved():
     lines = profile().splitlines()
-    assert Words.parse(profile()) == Words.of(WAVE.chip)
-    assert [Words.parse(b"\n".join(each)) for each in (lines[::-1], lines[:4], [*lines, lines[0]])] == [None] * 3
+    saved = b"\xef\xbb\xbf# Wave; 2\r\n" + b" // a word\r\n".join(lines[::-1]) + b"/* the\nend */"
+    assert Words.parse(profile()) == Words.parse(saved) == Words.of(WAVE.chip)
+    assert Words.parse(saved).encode() == profile()
+    assert [Words.parse(b"\n".join(each)) for each in (lines[:4], [*lines, lines[0]], [*lines, b"x"])] == [None] * 3
 
 
 WRONG = Checksum(size=1, sha256="0" * 64)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,11 @@ SHIPPED = (
     "policy",
     "toolchains",
 )
+
+
+def stages_run(result):
+    """The labels of the stages that a build ran."""
+    return re.findall(r"(?m)^(graph|plan|c\+\+|policy|compile|import|qualify|seal) +(?:build|dist)/", result.stdout)
 
 
 @dataclass

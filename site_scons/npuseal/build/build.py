@@ -32,14 +32,16 @@ class Build:
     options: Options
     target_name: str
     graph_name: str
+    variant: str = ""  # tells apart the builds of one graph with different parameters
+    source_folder: Path | None = None  # if it is not the graph's own
 
     @property
     def folder(self) -> Path:
-        return self.project.root / "build" / self.target_name / self.graph_name
+        return self.project.root / "build" / self.target_name / f"{self.graph_name}{self.variant}"
 
     @property
     def bundle(self) -> Path:
-        return self.project.root / "dist" / f"{self.graph_name}-{self.target_name}.tar"
+        return self.project.root / "dist" / f"{self.graph_name}{self.variant}-{self.target_name}.tar"
 
     @property
     def model(self) -> Path | None:
@@ -47,17 +49,21 @@ class Build:
         return self.options.model if self.graph_name == self.options.model_name else None
 
     @property
+    def graph_folder(self) -> Path:
+        return self.source_folder or self.project.graph_folder(self.graph_name)
+
+    @property
     def binaries(self) -> dict[str, str]:
         return binaries_of(self.graph_name)
 
     def member(self, name: str) -> str:
-        """Some files are named after the graph, and the bundle lies elsewhere. Stages write those in braces."""
+        """Some files are named after the graph. Stages write those in braces."""
         named = {"{library}": self.binaries["library"], "{header}": header_of(self.graph_name)}
         named |= {f"{{{tool}}}": member for tool, member in packages_of(self.graph_name).items()}
-        return str(self.bundle) if name == "{bundle}" else named.get(name, name)
+        return named.get(name, name)
 
     def path(self, name: str) -> Path:
-        return self.folder / self.member(name)
+        return self.bundle if name == "{bundle}" else self.folder / self.member(name)
 
     def read(self, name: str) -> bytes:
         return files.read(self.path(name))

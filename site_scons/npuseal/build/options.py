@@ -12,6 +12,7 @@ from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.frontends import Method
 from npuseal.project import Project
+from npuseal.text import require_name
 
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
@@ -23,7 +24,7 @@ ARGUMENTS = {
     "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
-    "sdk": ("DIR", "the device's TIM-VX: include/ and lib/, which is sealed too"),
+    "sdk": ("DIR|conan:REFERENCE", "the device's TIM-VX: include/ and lib/, which is sealed too"),
     "runtime": ("timvx|openvx", "what the runner and the library call: TIM-VX (default), or the driver itself"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
     "compiler": ("FILE", "the evidence of a host SDK that passed `npuseal sdk compile`"),
@@ -31,12 +32,15 @@ ARGUMENTS = {
     "param.KEY": ("VALUE", "a value for the graph's param(KEY, default)"),
     "limit.KEY": ("NUMBER", "a sandbox limit"),
     "sandbox": ("bwrap|docker", "what isolates vendor code (default: bwrap)"),
+    "cluster": ("ADDRESS", "a Dask scheduler, whose workers run the sandboxed jobs"),
     "cache": ("DIR", "a cache of built files, which several machines may share"),
     "launcher": ("PROGRAM", "what starts the C++ compiler, such as ccache"),
     "verbose": ("1|2", "1 logs each step; 2 also prints the graph after each pass, and the plan"),
     "image": ("PATH", "for `scons publish`: the folder or image to publish into"),
     "trust": ("FILE", "for `scons publish`: the trust file (default: policy/trust.json)"),
     "prefix": ("FOLDER", "for `scons publish`: the folder in the image (default: /opt/npuseal)"),
+    "partition": ("N", "for `scons publish`: the partition of a disk"),
+    "mount.KEY": ("FILE", "for `scons publish`: the image that the device mounts on the folder KEY"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -59,6 +63,9 @@ class Options(Settings):
     image: Path | None = None
     trust: Path | None = None
     prefix: str | None = None
+    partition: int | None = None
+    mounts: tuple[tuple[str, Path], ...] = ()
+    renamed: str | None = None  # the model's graph
     nbg: Path | None = None
     compiler: Path | None = None
     cache: Path | None = None
@@ -69,7 +76,7 @@ class Options(Settings):
         """The model's file name without its suffix, with `_` for whatever a graph's name cannot have."""
         if self.model is None:
             return None
-        return re.sub(r"[^A-Za-z0-9_-]+", "_", self.model.stem).lstrip("_-")[:64] or "model"
+        return self.renamed or re.sub(r"[^A-Za-z0-9_-]+", "_", self.model.stem).lstrip("_-")[:64] or "model"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -77,8 +84,10 @@ class Options(Settings):
         return (*self.graphs, self.model_name) if self.model_name else self.graphs
 
 
-def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder: Path) -> Options:
-    """Paths are relative to `folder`."""
+def parse_options(
+    arguments: Iterable[tuple[str, str]], project: Project, folder: Path, graphs: tuple[str, ...] = ()
+) -> Options:
+    """Paths are relative to `folder`. `graphs` need not exist yet."""
     given: dict[str, str] = {}
     for key, value in arguments:
         prefix, dot, _ = key.partition(".")
@@ -91,7 +100,7 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         return folder / Path(given[key]).expanduser() if given.get(key) else None
 
     options = Options(
-        graphs=_names("graph", given.get("graph", ""), project.graphs()),
+        graphs=graphs or _names("graph", given.get("graph", ""), project.graphs()),
         model=path("model"),
         calibrate=path("calibrate"),
         method=_method(given.get("method", METHODS[0])),
@@ -106,8 +115,11 @@ def parse_options(arguments: Iterable[tuple[str, str]], project: Project, folder
         image=path("image"),
         trust=path("trust"),
         prefix=given.get("prefix"),
+        partition=_number(given, "partition", 999),
+        mounts=tuple((point, folder / Path(file).expanduser()) for point, file in _prefixed(given, "mount.")),
         nbg=path("nbg"),
-        sdk=path("sdk"),
+        sdk=_from_conan(given["sdk"]) if given.get("sdk", "").startswith("conan:") else path("sdk"),
+        cluster=given.get("cluster") or None,
         runtime=cast("Runtime", given.get("runtime", "timvx")),  # Settings checks it
         device=given.get("device", VIRTUAL),
         compiler=path("compiler"),
@@ -149,6 +161,8 @@ def _check_model(options: Options) -> None:
 def _check_together(options: Options) -> None:
     if options.launcher and options.sandbox == "docker":
         raise InputError("launcher= names a program of this machine, which no container has", "Keep one of them.")
+    if options.cluster and (options.device != VIRTUAL or options.compiler):
+        raise InputError("cluster= runs the simulator, so it goes with neither device= nor compiler=")
     if options.nbg and options.compiler:
         raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
     if options.cache and options.cache.is_file():
@@ -180,6 +194,12 @@ def _number(given: dict[str, str], key: str, most: int) -> int | None:
     if not (re.fullmatch("[0-9]{1,9}", text) and int(text) <= most):
         raise InputError(f"{key}=: expected a whole number from 0 to {most}, found {text!r}")
     return int(text)
+
+
+def _from_conan(argument: str) -> Path:
+    from npuseal.tools.board_packages import package_folder
+
+    return package_folder(argument.removeprefix("conan:"))
 
 
 def _program(name: str, folder: Path) -> str:
@@ -218,4 +238,5 @@ def _names(kind: str, text: str, known: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         if name not in known:
             raise unknown(kind, name, known)
+        require_name(name, f"a {kind}'s name", f"Rename it: a {kind} gives its name to files and to C functions.")
     return names

@@ -1,7 +1,6 @@
 """Run a build's runner on its vectors. What cannot be run is recorded as such. What can be run must pass."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from npuseal.backend.chip.reference import Reference
 from npuseal.build.build import Build
@@ -38,11 +37,11 @@ def run_vectors(build: Build, given: Vectors) -> Ran:
     members = {"graph.nb": build.read("graph.nb"), "bin/run": build.checked_binary("run"), **libraries}
     limits = context.limits(graph, len(names))
 
-    def run(mode: str, inputs: bytes, size: int, log: str | None = None) -> bytes:
-        return vendor.run_runner(device, vendor.runner_task(members, mode, limits, inputs), size, log).stdout
+    def run(mode: str, inputs: bytes, size: int) -> bytes:
+        return vendor.run_runner(device, vendor.runner_task(members, mode, limits, inputs), size, "state").stdout
 
     try:
-        observed = run("qualify", vectors.inputs, len(vectors.expected))
+        observed = vendor.run_vectors(device, graph, members, limits, vectors.inputs, "qualify")
     except vendor.UnknownChipError as error:
         if made.origin != "imported":  # the simulator compiled it, so it could have run it
             raise RefusedError(error.message) from None
@@ -58,6 +57,6 @@ def run_vectors(build: Build, given: Vectors) -> Ran:
         comparison=comparison,
         unmodelled=unmodelled,
         inner=inner,
-        state_frames=check_state(graph, vectors, partial(run, log="state"), reference) if graph.state else 0,
+        state_frames=check_state(graph, vectors, run, reference) if graph.state else 0,
     )
     return Ran(vectors, qualification, observed, device.records | (build.prober.compiler.records if inner else {}))

@@ -1,7 +1,8 @@
 """From a graph's folder or a model's file to the graph that is compiled."""
 
 from npuseal.build.build import Build
-from npuseal.build.options import parse_shapes
+from npuseal.build.options import Options, parse_shapes
+from npuseal.errors import unknown
 from npuseal.frontends.models import import_model
 from npuseal.frontends.yaml.load import load_graph, load_vectors
 from npuseal.graph.model import Graph
@@ -13,23 +14,30 @@ from npuseal.graph.validate import validate
 
 def read_source(build: Build) -> tuple[Graph, Vectors, list[str]]:
     """Returns the graph, its vectors with their ideal results, and notes on how it differs from its source."""
-    project, options = build.project, build.options
-    shapes = parse_shapes(map("=".join, options.shapes))
-    imported = build.model and import_model(
-        build.model,
-        build.graph_name,
-        calibrate=options.calibrate,
-        method=options.method,
-        shapes=shapes,
-        state=dict(options.state),
-    )
-    if imported:
-        graph, notes = imported.graph, imported.notes
-    else:
-        graph, notes = run_passes(load_graph(project, build.graph_name, options.parameters, options.graphs)), []
+    options = build.options
+    if build.model:
+        imported = import_model(
+            build.model,
+            build.graph_name,
+            calibrate=options.calibrate,
+            method=options.method,
+            shapes=parse_shapes(map("=".join, options.shapes)),
+            state=dict(options.state),
+        )
+        graph, notes = _as_asked(imported.graph, options)
+        return graph, all_vectors(graph, "", imported.vectors.items()), [*imported.notes, *notes]
+    project, folder = build.project, build.graph_folder
+    if not folder.is_dir():
+        raise unknown("graph", folder.name, project.graphs())
+    loaded = load_graph(project, build.graph_name, options.parameters, options.graphs, folder)
+    graph, notes = _as_asked(run_passes(loaded), options)
+    return graph, load_vectors(project, graph, folder), notes
+
+
+def _as_asked(graph: Graph, options: Options) -> tuple[Graph, list[str]]:
     chosen = {"tolerance": options.tolerance, "per_channel": options.per_channel}
     graph = graph.replace(**{key: value for key, value in chosen.items() if value is not None})
     if graph.per_channel == "nn" and (rewritten := with_one_scale(graph)) is not graph:
-        validate(graph := rewritten)
-        notes.append("per_channel=nn has rounded the weights again; `npuseal evaluate` measures what that costs")
-    return graph, all_vectors(graph, "", imported.vectors.items()) if imported else load_vectors(project, graph), notes
+        validate(rewritten)
+        return rewritten, ["per_channel=nn has rounded the weights again; `npuseal evaluate` measures what that costs"]
+    return graph, []

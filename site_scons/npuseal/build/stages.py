@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npuseal import __version__, files
-from npuseal.build import signatures as on
+from npuseal.build import sources as on
 from npuseal.build.build import Build
 from npuseal.bundle.members import policy_of
 from npuseal.errors import InputError, RefusedError, unknown
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from npuseal.targets.target import Origin
 
 GRAPH = ("graph.json", "constants.bin")
+COMPUTED = ("computed.sha256", "constants.bin")  # changes only with what the graph computes: not with its tolerance
 GIVEN = ("given/names.json", "given/inputs.bin", "given/expected.bin")  # before the chip's arithmetic is known
 VECTORS = ("vectors/inputs.bin", "vectors/expected.bin", "vectors/observed.bin")
 PLAN = ("plan.json", "plan.bin")
@@ -48,8 +49,9 @@ class Stage:
     work: Work
     label: str
     reads: tuple[str, ...]  # of these, the files that some stage of the build writes
+    after: tuple[str, ...]  # it waits for these too, but a change in them does not make it run again
     writes: tuple[str, ...]
-    depends: tuple[Callable[[Build], object], ...]
+    depends: tuple[on.Depends, ...]
     when: Condition
     is_shared: Condition  # through the cache
 
@@ -78,13 +80,14 @@ def stage(
     label: str,
     *,
     reads: Sequence[str] = (),
+    after: Sequence[str] = (),
     writes: Sequence[str],
-    depends: Sequence[Callable[[Build], object]] = (),
+    depends: Sequence[on.Depends] = (),
     when: Condition = _always,
     is_shared: Condition = _always,
 ) -> Callable[[Work], Work]:
     def declare(work: Work) -> Work:
-        STAGES.append(Stage(work, label, tuple(reads), tuple(writes), tuple(depends), when, is_shared))
+        STAGES.append(Stage(work, label, tuple(reads), tuple(after), tuple(writes), tuple(depends), when, is_shared))
         return work
 
     return declare
@@ -100,19 +103,20 @@ def written(build: Build, names: Sequence[str]) -> list[str]:
     return [build.member(name) for name in names if name in made]
 
 
-@stage("graph", writes=(*GRAPH, *GIVEN), depends=[on.source])
+@stage("graph", writes=(*GRAPH, COMPUTED[0], *GIVEN), depends=[on.source])
 def define(build: Build) -> str | None:
     from npuseal.build.source import read_source
     from npuseal.graph.storage import graph_files
-    from npuseal.schema import canonical
+    from npuseal.schema import canonical, sha256
 
     graph, vectors, notes = read_source(build)
-    build.write(graph_files(graph))
+    computed = graph_files(graph.replace(tolerance=0, pins={}, warnings=()))["graph.json"]
+    build.write({**graph_files(graph), COMPUTED[0]: sha256(computed).encode()})
     build.write(dict(zip(GIVEN, (canonical(vectors.names), vectors.inputs, vectors.expected), strict=True)))
     return printable("\n".join(f"note: {note}" for note in notes))
 
 
-@stage("plan", reads=GRAPH, writes=PLAN, when=_compiles)
+@stage("plan", reads=COMPUTED, writes=PLAN, when=_compiles)
 def lower_graph(build: Build) -> None:
     from npuseal.backend.equivalence import check_plan
     from npuseal.backend.lowerings import lower
@@ -128,7 +132,7 @@ def lower_graph(build: Build) -> None:
 
 @stage(
     "c++",
-    reads=(*GRAPH, *PLAN),
+    reads=(*COMPUTED, *PLAN),
     writes=("bin/compile", "src/compile.cc", "abi/compile.json"),
     depends=CROSS_COMPILER,
     when=_compiles,
@@ -152,7 +156,8 @@ def check_compiler(build: Build) -> None:
 
 @stage(
     "compile",
-    reads=(*GRAPH, *PLAN, *COMPILER),
+    reads=(*COMPUTED, *PLAN, "bin/compile"),
+    after=["policy/compile.json"],
     writes=(*NBG, *CHIP, COMPILE_RUNS),
     depends=(*DEVICE, on.host_compiler),
     when=_compiles,
@@ -201,7 +206,7 @@ def import_nbg(build: Build) -> None:
     build.write({COMPILE_RUNS: b"{}"})
 
 
-@stage("c++", reads=("graph.json", "graph.nb"), writes=("bin/run", "src/run.cc", "abi/run.json"), depends=RUNNING_CODE)
+@stage("c++", reads=(COMPUTED[0], "graph.nb"), writes=("bin/run", "src/run.cc", "abi/run.json"), depends=RUNNING_CODE)
 def build_runner(build: Build) -> None:
     build.write_program("run", build.programs.runner(build.graph, build.read("graph.nb")))
 
@@ -241,7 +246,8 @@ def check_library(build: Build) -> None:
 
 @stage(
     "qualify",
-    reads=(*GRAPH, *GIVEN, *NBG, *CHIP, *RUNNER),
+    reads=(*GRAPH, *GIVEN, *NBG, *CHIP, "bin/run"),
+    after=["policy/run.json"],
     writes=("qualification.json", *VECTORS, QUALIFY_RUNS),
     depends=(*DEVICE, on.host_compiler),
     is_shared=_is_simulated,

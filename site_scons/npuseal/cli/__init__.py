@@ -37,6 +37,7 @@ COMMANDS = {
     "trust": "trust",
     "approve": "trust",
     "revoke": "trust",
+    "conan": "conan",
     "image": "publish",
     "publish": "publish",
     "audit": "publish",

@@ -50,12 +50,12 @@ def import_(
 ) -> None:
     """Turn a TFLite or ONNX model, or a part of one, into a graph to edit and build."""
     from npuseal.frontends.models import import_model
-    from npuseal.frontends.yaml.write import require_graph_name, require_new, save_graph
+    from npuseal.frontends.yaml.write import require_graph_name, save_graph
 
     project = Project.here()
     require_graph_name(name, "--name")
     for path in filter(None, (project.root / "graphs" / name, save_qdq)):
-        require_new(path)
+        files.require_new(path)
     imported = import_model(
         model,
         name,

@@ -69,7 +69,7 @@ def run(
         facts = done.evidence.summary | {"evidence": project.show(done.evidence_file)}
         report = done.evidence.model_dump(mode="json") | {"evidence": str(done.evidence_file)}
     if prints_frames:
-        sys.stdout.buffer.write(done.outputs)
+        sys.stdout.buffer.writelines(done.outputs.chunks())
     if as_json:
         print_json(report)
     else:

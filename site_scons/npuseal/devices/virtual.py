@@ -95,18 +95,20 @@ class NoKernelSdk(VirtualDevice):
     origin: Origin = "no-kernel-sdk"
     description = "a no-kernel SDK"
 
-    def __init__(self, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox, folder: Path) -> None:
-        """`folder` holds lib/ and the chip's profile."""
+    def __init__(
+        self, target: Target, simulator_files: SimulatorFiles, sandbox: Sandbox, folder: Path, profile: Path
+    ) -> None:
+        """`folder` holds lib/, and the folder `profile` holds the chip's."""
         super().__init__(target, simulator_files, sandbox)
-        self.folder = folder
+        self.folder, self.profile = folder, profile
 
     def vendor_mounts(self) -> dict[str, Path]:
-        return {"/simulator": self.simulator_files.host, COMPILER: self.folder}
+        return {"/simulator": self.simulator_files.host, COMPILER: self.folder, "/profile": self.profile}
 
     def settings(self, memory_mib: int) -> dict[str, str]:
         """The chip's name is not among them, so a simulator in disguise compiles for its default and is caught."""
         return {
-            "VIV_GPU_FILE": f"{COMPILER}/{PROFILE}",
+            "VIV_GPU_FILE": f"/profile/{PROFILE}",
             "VSIMULATOR_CONTIGUOUS_SIZE": _emulated_memory(memory_mib),
             "TMPDIR": ".",
         }

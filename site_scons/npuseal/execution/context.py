@@ -89,7 +89,12 @@ class ExecutionContext:
             return connect(self.settings.device, target, self.records)
         if VirtualDevice.origin not in target.origins:
             raise simulator_refused(target, "Name a real device: adb://SERIAL or ssh://HOST.")
-        return VirtualDevice(target, self.simulator_files, self.sandbox, root)
+        local = VirtualDevice(target, self.simulator_files, self.sandbox, root)
+        if self.settings.cluster and root is None:
+            from npuseal.devices.cluster import ClusterDevice
+
+            return ClusterDevice(self.settings.cluster, local)
+        return local
 
     def require_runnable(self, target: Target, *, has_sdk: bool) -> None:
         """Check that a runner would find a TIM-VX. The virtual device brings its own; a live one may not.

@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 
 from npuseal.backend.chip.arithmetic import Arithmetic
-from npuseal.backend.chip.reference import Reference, reference_of
 from npuseal.backend.lookup import lookup_table
 from npuseal.bundle.manifest import Manifest
 from npuseal.bundle.seal import sealed_tables
 from npuseal.errors import InputError
 from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
-from npuseal.graph.comparison import Comparison, compare
+from npuseal.execution.exchange import exchange
+from npuseal.execution.judge import judge
+from npuseal.execution.spool import Spool, frames_in_chunk
+from npuseal.graph.comparison import Comparison
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
-from npuseal.graph.state import State, stream_ends
+from npuseal.graph.state import stream_ends
 from npuseal.graph.vectors import xorshift32
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
 
 FRAMES = {"stream": 1201, "soak": 10_000, "bench": 10_000}  # by default; 1,201 hops are 12 s of audio
 READINGS_BYTES = 32
+SHORT_STREAM_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,13 @@ class Runnable:
         top = {True: b"\xbf", False: b"\xff"}
         return b"".join(top[t.is_float].rjust(t.nbytes // t.size, b"\xff") * t.size for t in tensors)
 
-    def random_frames(self, count: int) -> bytes:
+    def random_frames(self, count: int, start: int = 0) -> bytes:
         """The same as the runner makes."""
         if count * self.graph.frame_bytes(self.graph.inputs + self.graph.outputs) > MAX_TENSOR_BYTES:
             over = f"{count:,} frames of {self.graph.name} are over the limit of {MAX_TENSOR_BYTES:,} bytes"
             raise InputError(over, "Ask for fewer, with --frames.")
-        return (xorshift32(count * len(self.mask)).reshape(count, -1) & np.frombuffer(self.mask, np.uint8)).tobytes()
+        octets = xorshift32(count * len(self.mask), skip=start * len(self.mask))
+        return (octets.reshape(count, -1) & np.frombuffer(self.mask, np.uint8)).tobytes()
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,23 @@ class Modes:
         limits = self.context.limits(graph, len(names))
         return Result(*vendor.qualify(self.logging_device, graph, self.subject.members, names, limits))
 
-    def stream(self, inputs: bytes) -> Result:
-        ends = self.subject.ends
-        outcome = self._run("stream", inputs, len(inputs) // ends.frame_bytes(ends.inputs), ends)
-        return Result(outcome, self._compare(inputs, outcome.stdout, carries_state=bool(self.subject.graph.state)))
+    def stream(self, inputs: Spool, outputs: Spool) -> Result:
+        """`outputs` gets the results, even if they are wrong."""
+        subject, ends, device = self.subject, self.subject.ends, self.logging_device.device
+        sizes = ends.frame_bytes(ends.inputs), ends.frame_bytes(ends.outputs)
+        frames, step = inputs.size // sizes[0], frames_in_chunk(max(sizes))
+        outcome = Outcome(0, b"", b"")
+        if frames * max(sizes) <= SHORT_STREAM_BYTES:  # a run to its end leaves a fuller log
+            outputs.append((outcome := self._run("stream", bytes(inputs.whole()), frames, ends)).stdout)
+        else:
+            task = vendor.runner_task(subject.members, "stream", self.context.limits(ends, frames))
+            seconds = self.context.limits(ends, step).wall_seconds
+            with device.start(task) as channel:
+                for chunk in inputs.chunks(step * sizes[0]):
+                    outputs.append(exchange(channel, chunk, len(chunk) // sizes[0] * sizes[1], seconds))
+        chunks = zip(inputs.chunks(step * sizes[0]), outputs.chunks(step * sizes[1]), strict=True)
+        carries_state = bool(subject.graph.state)
+        return Result(outcome, judge(device, subject.graph, subject.arithmetic, chunks, carries_state=carries_state))
 
     def soak(self, frames: int) -> Result:
         inputs = self.subject.random_frames(frames)
@@ -110,17 +127,5 @@ class Modes:
         rows = np.frombuffer(outcome.stdout, np.uint8).reshape(frames, -1)
         return outcome, rows[:, :-READINGS_BYTES].tobytes(), rows[:, -READINGS_BYTES:].copy().view("<u8")
 
-    def _compare(self, inputs: bytes, outputs: bytes, *, carries_state: bool = False) -> Comparison | str:
-        if not self.subject.has_oracle:
-            return "NOT COMPARED: there is no oracle"
-        graph, reference = self.subject.graph, reference_of(self.subject.graph, self.subject.arithmetic)
-        expected = State(graph).stream(reference, inputs) if carries_state else reference.stream(inputs)
-        bound = reference.error_bound if isinstance(reference, Reference) else 0
-        if carries_state:  # an error in the state grows from frame to frame
-            is_state_exact = isinstance(reference, Reference) and reference.is_state_exact
-            graph, bound = self.subject.ends, bound if is_state_exact else None
-        if bound is None and not graph.tolerance and expected != outputs:
-            found = compare(graph, expected, outputs).describe().partition(";")[0]
-            return f"NOT JUDGED: {found}; later nodes magnify the rounding of one with no rule. See `npuseal trace`"
-        allowed = graph.replace(tolerance=max(graph.tolerance, bound or 0))
-        return vendor.require_agreement(self.logging_device.device, allowed, expected, outputs)
+    def _compare(self, inputs: bytes, outputs: bytes) -> Comparison | str:
+        return judge(self.logging_device.device, self.subject.graph, self.subject.arithmetic, [(inputs, outputs)])

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -23,8 +22,6 @@ from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy.elf import parse_elf
 from npuseal.targets.target import Target
-
-logger = logging.getLogger(__name__)
 
 FAULTS = {1, 128 + 6, 128 + 8, 128 + 11}  # refused, aborted, divided by zero, crashed
 
@@ -73,7 +70,7 @@ class Prober:
         return self.context.programs(self.target).sdk.shipped
 
     def compile(self, graph: Graph) -> Compiled:
-        logger.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
+        vendor.progress.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
         program = self.context.programs(self.target).compile_program(graph, plan := lower(graph)).binary
         self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
         task = vendor.compile_task(program, "a1", self.context.limits(graph), self.libraries)
@@ -87,11 +84,9 @@ class Prober:
         runner = programs.runner(graph, nbg).binary
         self._check("run", policy.Subject(parse_elf(runner, "probe"), self.target, graph, nbg))
         members = {"bin/run": runner, "graph.nb": nbg, **programs.running_libraries}
-        limits = self.context.limits(graph, frames)
-        task = vendor.runner_task(members, "qualify", limits, graph.pack(graph.inputs, inputs))
+        limits, packed = self.context.limits(graph, frames), graph.pack(graph.inputs, inputs)
         device = vendor.LoggingDevice(self.context.device(self.target), self.compiler.logs, self.compiler.records)
-        outcome = vendor.run_runner(device, task, frames * graph.frame_bytes(graph.outputs), "probe-run")
-        return graph.unpack(graph.outputs, outcome.stdout)
+        return graph.unpack(graph.outputs, vendor.run_vectors(device, graph, members, limits, packed, "probe-run"))
 
     def probe(self, graph: Graph, names: Collection[str], inputs: Arrays) -> Probed:
         """Run the graph with the tensors `names` as further outputs."""

@@ -14,7 +14,7 @@ from npuseal.trust.evidence import Evidence, Mode
 NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing about hardware"
 
 
-def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder: Path) -> tuple[Result, Evidence, Path]:
+def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder: Path) -> tuple[Evidence, Path]:
     device = modes.logging_device.device
     facts: dict[str, Any] = {
         "bundle": modes.subject.digest,
@@ -44,7 +44,7 @@ def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder:
     evidence = Evidence(
         **facts, verdict="pass", comparison=comparison, measurements=result.measurements, summary=summary, record=record
     )
-    return result, evidence, write_evidence(folder, evidence)
+    return evidence, write_evidence(folder, evidence)
 
 
 def _temperatures(readings: dict[str, dict[str, float]]) -> str:

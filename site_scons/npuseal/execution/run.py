@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from npuseal.execution.context import ExecutionContext
 from npuseal.execution.modes import FRAMES, Modes, Result, Runnable
 from npuseal.execution.record import run_and_record
 from npuseal.execution.settings import VIRTUAL, Settings
+from npuseal.execution.spool import Spool, frames_in_chunk
 from npuseal.execution.vendor import LoggingDevice, WrongResultsError
 from npuseal.graph.model import Graph
 from npuseal.project import Project
@@ -70,7 +71,7 @@ class RunRequest:
 @dataclass(frozen=True)
 class Ran:
     graph: str
-    outputs: bytes
+    outputs: Spool
     is_compared: bool
     evidence: Evidence
     evidence_file: Path
@@ -78,7 +79,7 @@ class Ran:
 
 @dataclass(frozen=True)
 class Replayed:
-    outputs: bytes
+    outputs: Spool
     recorded: frame_files.PackManifest
 
 
@@ -96,37 +97,39 @@ def run(
 ) -> Ran | Replayed:
     """`folder` takes the evidence. `root` is a root file system for the virtual device, in place of its own."""
     graph, count = runnable.ends, request.frames or FRAMES.get(request.mode, 0)
-    inputs = _inputs(runnable, request, count) if request.mode == "stream" else b""
-    frame_files.encode_outputs(graph, b"", request.output or "")  # refuse a name that does not fit before anything runs
+    inputs, outputs = Spool(_inputs(runnable, request, count) if request.mode == "stream" else ()), Spool()
+    frame_files.encode_outputs(graph, outputs, request.output or "")  # refuse a name that does not fit, before any run
     done: Ran | Replayed
     if request.replay:
         logger.info("replaying %s", request.replay)
         pack = files.read(request.replay)
-        done = Replayed(*frame_files.replay(pack, str(request.replay), runnable.digest, graph, inputs))
+        answers, recorded = frame_files.replay(pack, str(request.replay), runnable.digest, graph, inputs.whole())
+        done = Replayed(Spool([answers]), recorded)
     else:
         modes = _modes(project, runnable, request.settings, root)
         work: dict[Mode, Callable[[], Result]] = {
             "qualify": modes.qualify,
-            "stream": partial(modes.stream, inputs),
+            "stream": partial(modes.stream, inputs, outputs),
             "soak": partial(modes.soak, count),
             "bench": partial(modes.bench, count),
         }
         logger.info("running %s: %s on %s", graph.name, request.mode, request.settings.device)
         try:
-            result, evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
+            evidence, path = run_and_record(modes, request.mode, work[request.mode], folder)
         except WrongResultsError as error:
-            if _write_outputs(graph, error.outputs, request):
+            if _write_outputs(graph, outputs, request):
                 error.hint += f"\nThe wrong outputs are in {request.output}, for study."
             raise
-        done = Ran(graph.name, result.outcome.stdout, evidence.comparison is not None, evidence, path)
+        done = Ran(graph.name, outputs, evidence.comparison is not None, evidence, path)
         if request.pack:
             ran_on = place_of(modes.logging_device.device)
-            files.write(request.pack, frame_files.write_pack(runnable.digest, ran_on, inputs, done.outputs), 0o444)
+            pack = frame_files.write_pack(runnable.digest, ran_on, inputs.whole(), outputs.whole())
+            files.write(request.pack, pack, 0o444)
     _write_outputs(graph, done.outputs, request)
     return done
 
 
-def _write_outputs(graph: Graph, outputs: bytes, request: RunRequest) -> bool:
+def _write_outputs(graph: Graph, outputs: Spool, request: RunRequest) -> bool:
     """Returns whether there was a file to write. What reads standard output must never get wrong values."""
     if not request.output or request.output == STANDARD_STREAM:
         return False
@@ -140,11 +143,16 @@ def _paths(*names: str | Path | None) -> list[Path]:
     return [Path(name) for name in names if name and name != STANDARD_STREAM]
 
 
-def _inputs(runnable: Runnable, request: RunRequest, count: int) -> bytes:
+def _inputs(runnable: Runnable, request: RunRequest, count: int) -> Iterator[bytes]:
+    ends = replace(runnable, graph=runnable.ends)
     if (source := request.source) is None:
-        return replace(runnable, graph=runnable.ends).random_frames(count)
-    data = sys.stdin.buffer.read() if source == STANDARD_STREAM else files.read(Path(source))
-    return frame_files.decode_inputs(runnable.ends, data, source, request.warn)
+        step = frames_in_chunk(len(ends.mask))
+        yield from (ends.random_frames(min(step, count - start), start) for start in range(0, count, step))
+    elif source == STANDARD_STREAM:
+        yield from frame_files.read_inputs(ends.graph, sys.stdin.buffer, source, request.warn)
+    else:
+        with files.opened(Path(source)) as stream:
+            yield from frame_files.read_inputs(ends.graph, stream, source, request.warn)
 
 
 def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:

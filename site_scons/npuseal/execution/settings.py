@@ -19,6 +19,7 @@ class Settings:
         sandbox: What isolates vendor code on this machine: `bwrap` or `docker`.
         sdk: The folder of the device's own TIM-VX, to link against and seal.
         runtime: What new runners and libraries call: `timvx` or `openvx`. A sealed bundle keeps its own.
+        cluster: The address of a Dask scheduler, whose workers then stand in for the virtual device.
         launcher: The full path of a program that starts the C++ compiler, such as ccache.
         limits: Names and values of the sandbox limits that are not to follow the graph's size.
 
@@ -31,6 +32,7 @@ class Settings:
     sandbox: str = SANDBOXES[0]
     sdk: Path | None = None
     runtime: Runtime = "timvx"
+    cluster: str | None = None
     launcher: str | None = None
     limits: tuple[tuple[str, str], ...] = ()
 

@@ -1,7 +1,9 @@
 """Run the two programs, and believe nothing about the result that was not seen: status 0 alone proves nothing."""
 
+import itertools
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +15,16 @@ from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import Graph
+from npuseal.graph.timeouts import work_of
 from npuseal.nbg.contract import NEWEST_SIMULATED
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
 
 logger = logging.getLogger(__name__)
+progress = logging.getLogger("npuseal.progress")
+
+SHARED_WORK, SINGLE_WORK, MAX_PARTS = 1_000_000, 30_000_000, 8  # multiplications in a frame; simulators at once
 
 ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
@@ -30,8 +36,6 @@ class UnknownChipError(BlockedError):
 
 class WrongResultsError(RefusedError):
     """The runner ran to its end, and gave other values than it should."""
-
-    outputs = b""  # what it gave
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ def compile_twice(
     def attempt(name: str) -> bytes:
         return compile_once(logging_device, name, compile_task(program, name, limits, libraries))
 
+    progress.info("the vendor's compiler is running, twice")
     if logging_device.device.is_exclusive:  # one graph at a time, and nothing more after a failure
         first, second = map(attempt, ("a1", "a2"))
     else:
@@ -139,21 +144,46 @@ def run_runner(logging_device: LoggingDevice, task: Task, size: int, name: str |
     return outcome
 
 
+def run_vectors(
+    logging_device: LoggingDevice, graph: Graph, members: Mapping[str, Bytes], limits: Limits, inputs: bytes, log: str
+) -> bytes:
+    """Whole frames do not depend on each other, so where they are slow, several simulators share them."""
+    size, result_size = graph.frame_bytes(graph.inputs), graph.frame_bytes(graph.outputs)
+    frames, done = len(inputs) // size, itertools.count(1)
+    is_shared = not logging_device.device.is_exclusive and work_of(graph) > SHARED_WORK
+    parts = min(frames, MAX_PARTS, len(os.sched_getaffinity(0))) if is_shared else 1
+    # A part of a very large graph has one frame, so that there is progress to show.
+    parts = frames if is_shared and work_of(graph) > SINGLE_WORK else parts
+    starts = [frames * part // parts for part in range(parts + 1)]
+
+    def run(part: int) -> bytes:
+        task = runner_task(members, "qualify", limits, inputs[starts[part] * size : starts[part + 1] * size])
+        name = f"{log}-{part + 1}" if part else log
+        results = run_runner(logging_device, task, (starts[part + 1] - starts[part]) * result_size, name).stdout
+        progress.info("%s: %d of %d runs, of %d vectors in all", log, next(done), parts, frames)
+        return results
+
+    progress.info("%s: running %d vectors", log, frames)
+    with ThreadPoolExecutor(min(MAX_PARTS, len(os.sched_getaffinity(0)))) as pool:
+        return b"".join(pool.map(run, range(parts)))
+
+
 def require_agreement(
     device: Device, graph: Graph, expected: Bytes, found: Bytes, names: Sequence[str] = ()
 ) -> Comparison:
     logger.info("comparing the results of %s with those expected", graph.name)
-    comparison = compare(graph, expected, found)
+    return require_passed(device, graph, compare(graph, expected, found), names)
+
+
+def require_passed(device: Device, graph: Graph, comparison: Comparison, names: Sequence[str] = ()) -> Comparison:
     if first := comparison.first:
         reference = "its vectors" if graph.is_contract else "its reference"
         vector = f"That frame is the vector {names[first.frame]!r}. " if names else ""
-        error = WrongResultsError(
+        raise WrongResultsError(
             f"{graph.name} on {device.description} disagrees with {reference}: {comparison.describe()}",
             f"{vector}The graph's tolerance is {graph.tolerance}; raise it (in its file, or with tolerance=N) "
             "only if the product can bear that error. `npuseal trace` finds the node at fault.",
         )
-        error.outputs = bytes(found)
-        raise error
     return comparison
 
 

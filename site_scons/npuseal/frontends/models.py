@@ -14,7 +14,7 @@ from npuseal.graph.arrays import format_npz, parse_npz
 from npuseal.graph.model import Arrays, Graph, Shape
 from npuseal.graph.passes import run_passes
 from npuseal.graph.validate import validate
-from npuseal.schema import require_name
+from npuseal.text import require_name
 
 if TYPE_CHECKING:
     from npuseal.frontends.onnx.source import OnnxModel

@@ -29,6 +29,18 @@ class Comparison(Model):
     def passed(self) -> bool:
         return self.frames > 0 and self.over_tolerance == 0
 
+    def followed_by(self, later: "Comparison") -> "Comparison":
+        """Of the frames of both."""
+        sums = {
+            key: getattr(self, key) + getattr(later, key) for key in ("frames", "values", "differing", "over_tolerance")
+        }
+        first = self.first or (
+            later.first and later.first.model_copy(update={"frame": self.frames + later.first.frame})
+        )
+        return Comparison(
+            **sums, unit=self.unit, largest_error=max(self.largest_error, later.largest_error), first=first
+        )
+
     def describe(self) -> str:
         text = f"{self.differing:,} of {self.values:,} {self.unit} differ"
         if self.differing:

@@ -14,9 +14,13 @@ class Timeouts(NamedTuple):
     frame_seconds: int
 
 
-def timeouts(graph: Graph) -> Timeouts:
-    work = sum(operation_of(n).cost(graph.by_name[n.outputs[0]], *graph.operands(n)) for n in graph.nodes)
+def work_of(graph: Graph) -> int:
+    """Roughly, the multiplications in one frame."""
     if graph.is_contract:
-        work = UNSEEN_WORK * sum(tensor.size for tensor in graph.select(graph.inputs))
-    frame = 30 + len(graph.nodes) + work // 1_000_000
+        return UNSEEN_WORK * sum(tensor.size for tensor in graph.select(graph.inputs))
+    return sum(operation_of(n).cost(graph.by_name[n.outputs[0]], *graph.operands(n)) for n in graph.nodes)
+
+
+def timeouts(graph: Graph) -> Timeouts:
+    frame = 30 + len(graph.nodes) + work_of(graph) // 1_000_000
     return Timeouts(frame + 90 + 30 * len(graph.nodes), frame)

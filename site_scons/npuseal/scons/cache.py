@@ -20,7 +20,7 @@ class CheckedCache(CacheDir):  # type: ignore[misc]
 
     def __init__(self, path: str) -> None:
         super().__init__(None)  # SCons's own set-up would fail in a folder that can only be read
-        self.path, self.config = path, {"prefix_len": 2}
+        self.path = path
 
     def retrieve(self, node: Any) -> bool:  # noqa: ANN401
         if not (self.is_enabled() and Action.execute_actions and (entry := self._entry(node)).exists()):
@@ -49,8 +49,10 @@ class CheckedCache(CacheDir):  # type: ignore[misc]
     def get_cachedir_csig(self, _node: object) -> None:
         """SCons would hash the entry in place of the file."""
 
-    def _entry(self, node: object) -> Path:
-        return Path(self.cachepath(node)[1])
+    def _entry(self, node: Any) -> Path:  # noqa: ANN401
+        """By the step's own signature, which is of the very bytes that it read."""
+        name = hashlib.sha256(node.attributes.cache_key().encode()).hexdigest()
+        return Path(self.path, name[:2], name)
 
 
 def _header(entry: Path, body: bytes | memoryview) -> bytes:

@@ -37,7 +37,8 @@ def inspect_package(
     watch: Watch,
 ) -> Evidence:
     """The seven static gates. A first review is written to `draft`, and the evidence to `out`."""
-    _require_new(draft)
+    if draft:
+        files.require_new(draft)
     if out and out.resolve() in {path.resolve() for path in (archive, review_file, draft) if path}:
         raise InputError(f"{out}: the evidence would replace the package or the contract", "Choose another name.")
     with watch(archive, "inspecting") as progress:
@@ -57,7 +58,7 @@ def compile_package(
 
     context = ExecutionContext(Settings(sandbox=sandbox))
     context.require_sandbox_for(target)
-    _require_new(out)
+    files.require_new(out)
     with watch(archive, "inspecting") as progress:
         evidence = inspection.inspect(archive, target, review_file, progress=progress)
     if evidence.verdict != "blocked":
@@ -101,8 +102,3 @@ def _eighth_gate(
     policy.check(project.policy("compile"), subject).require_pass("bin/compile")
     limits = context.limits(graph)
     return route.compile_once(evidence, target, graph, program, limits, context.simulator_files, context.sandbox)
-
-
-def _require_new(path: Path | None) -> None:
-    if path and path.exists():
-        raise InputError(f"{path} exists, and is not overwritten", "Choose another name.")

@@ -18,7 +18,8 @@ HEADERS: dict[Role, tuple[str, ...]] = {
     "openvx": ("VX/vx.h",),
 }
 PROFILE_KEYS = ("chipModel", "chipRevision", "productID", "ecoID", "customerID")
-PROFILE = re.compile("".join(rf"\s*{key}\s*=\s*0[xX]0*([0-9a-fA-F]{{1,8}})\s*;" for key in PROFILE_KEYS).encode())
+PROFILE_LINE = re.compile(r"\s*(\w+)\s*=\s*0[xX]0*([0-9a-fA-F]{1,8})\s*")
+COMMENT = re.compile(r"(?:#|//).*|(?s:/\*.*?\*/)")
 
 
 class Archive(Checksum):
@@ -55,8 +56,16 @@ class Words(NamedTuple):
 
     @classmethod
     def parse(cls, data: Bytes) -> "Words | None":
-        found = PROFILE.fullmatch(bytes(data).strip())
-        return cls(*(int(word, 16) for word in found.groups())) if found else None
+        """In any order, with or without comments and a byte order mark."""
+        *lines, rest = COMMENT.sub("", bytes(data).decode("utf-8-sig", "replace")).split(";")
+        found = [(line[1], line[2]) for line in map(PROFILE_LINE.fullmatch, lines) if line]
+        if rest.strip() or len(found) != len(lines) or sorted(key for key, _ in found) != sorted(PROFILE_KEYS):
+            return None
+        return cls(*(int(dict(found)[key], 16) for key in PROFILE_KEYS))
+
+    def encode(self) -> bytes:
+        """The one form that the vendor's libraries are known to read."""
+        return "".join(f"{key} = {word:#x};\n" for key, word in zip(PROFILE_KEYS, self, strict=True)).encode()
 
     def match(self, chip: Chip) -> bool:
         """A live chip's revision may differ from its profile's in the last digit."""

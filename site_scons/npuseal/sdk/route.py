@@ -23,6 +23,7 @@ from npuseal.sdk.review import Checksum
 from npuseal.sdk.stream import Stream
 from npuseal.sdk.walk import Progress, walk
 from npuseal.targets.target import Target
+from npuseal.tools import built_once
 
 logger = logging.getLogger(__name__)
 
@@ -147,19 +148,20 @@ def _compiler(evidence: Evidence, target: Target, simulator_files: SimulatorFile
     if odd := {str(path.relative_to(folder)) for path in folder.rglob("*")} ^ {*hashes, "lib"}:
         raise RefusedError(f"{folder}: these are missing or were added: {', '.join(sorted(odd))}", hint)
     # Evidence is not signed, so the two facts that keep the simulator out are taken from the files themselves.
-    has_reader = has_profile = False
+    has_reader, profile = False, b""
     for name, expected in hashes.items():
         data = files.read(folder / name, MAX_ELF_BYTES)
         if (found := sha256(data)) != expected:
             raise RefusedError(f"{folder / name}: expected SHA-256 {expected}, found {found}", hint)
         if name == PROFILE:
-            has_profile = bool((words := Words.parse(data)) and words.match(target.chip))
+            profile = words.encode() if (words := Words.parse(data)) and words.match(target.chip) else b""
         elif not has_reader and PROFILE_VARIABLE.encode() in data:
             has_reader = reads_profile(classify(name, [data]))
-    if not (has_reader and has_profile):
+    if not (has_reader and profile):
         finding = f"the graph path does not read {PROFILE_VARIABLE}, or the profile is not {target.chip.name}'s"
         raise RefusedError(f"{folder}: whatever the evidence says, {finding}", hint)
-    return NoKernelSdk(target, simulator_files, sandbox, folder)
+    plain = built_once("profile", [sha256(profile)], lambda place: files.write(place / PROFILE, profile))
+    return NoKernelSdk(target, simulator_files, sandbox, folder, plain)
 
 
 def _checksum(data: bytes) -> Checksum:

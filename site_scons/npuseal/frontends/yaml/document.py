@@ -21,6 +21,8 @@ class Document:
         self._rendered = rendered
         self._lines: dict[Location, int] = {(): 0}
         self._values = 0
+        if max(rendered.text.count(","), rendered.text.count("- ")) > MAX_VALUES:  # parsing them would take minutes
+            raise self.error((), f"over the limit of {MAX_VALUES:,} values", "Keep large constants in .npy files.")
         self._yaml = YAML(typ="safe", pure=True)
         self._yaml.max_depth = MAX_DEPTH
         try:

@@ -1,48 +1,57 @@
 """Read a graph's folder."""
 
-import functools
 from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
 from npuseal import files
 from npuseal.errors import InputError, unknown
+from npuseal.frontends.yaml.budget import within_budget
 from npuseal.frontends.yaml.parse import parse_graph
 from npuseal.frontends.yaml.render import Reader, Rendered, render
 from npuseal.graph.model import Graph
 from npuseal.graph.user_vectors import Vectors, all_vectors
 from npuseal.project import GRAPH_FILE, Project, files_under
-from npuseal.text import printable
+from npuseal.text import printable, require_name
 
 Pairs = tuple[tuple[str, str], ...]
 
 
-def load_graph(project: Project, name: str, parameters: Pairs = (), built_with: Iterable[str] = ()) -> Graph:
+def load_graph(
+    project: Project, name: str, parameters: Pairs = (), built_with: Iterable[str] = (), folder: Path | None = None
+) -> Graph:
     """Each parameter must be known to this graph, or to one of those that it is `built_with`."""
-    rendered = _render(project, name, parameters)
+    folder = folder or project.graph_folder(name)
+    require_name(name, f"{project.show(folder)}: a graph's name", "Rename the folder.")
+    rendered = _render(project, folder, parameters)
     for key, _ in parameters:
         if key not in rendered.parameters:
-            known = {each for other in (name, *built_with) for each in _parameters_of(project, other, parameters)}
+            others = (project.graph_folder(other) for other in built_with if other != folder.name)
+            known = {
+                *rendered.parameters,
+                *(each for other in others for each in _parameters_of(project, other, parameters)),
+            }
             if key not in known:
                 raise unknown("parameter", key, known)
-    return parse_graph(name, rendered, _reader(project.graph_folder(name)))
+    return parse_graph(name, rendered, _reader(folder))
 
 
-def load_vectors(project: Project, graph: Graph) -> Vectors:
-    folder = project.graph_folder(graph.name) / "vectors"
+def load_vectors(project: Project, graph: Graph, folder: Path | None = None) -> Vectors:
+    folder = (folder or project.graph_folder(graph.name)) / "vectors"
     paths = [path for path in files_under(folder) if path.suffix.lower() in {".npz", ".npy"}]
     # A .npy file is read so that it is refused: to pass over it would leave its author believing that it ran.
     contents = ((printable(str(path.relative_to(folder))), files.read(path)) for path in paths)
     return all_vectors(graph, project.show(folder), contents)
 
 
-def _render(project: Project, name: str, parameters: Pairs) -> Rendered:
-    folder = project.graph_folder(name)
-    return render(_reader(folder), project.show(folder), GRAPH_FILE, dict(parameters))
+def _render(project: Project, folder: Path, parameters: Pairs) -> Rendered:
+    shown = project.show(folder)
+    return within_budget(partial(render, _reader(folder), shown, GRAPH_FILE, dict(parameters)), f"{shown}/{GRAPH_FILE}")
 
 
-@functools.cache
-def _parameters_of(project: Project, name: str, parameters: Pairs) -> list[str]:
-    return list(_render(project, name, parameters).parameters)
+@cache
+def _parameters_of(project: Project, folder: Path, parameters: Pairs) -> list[str]:
+    return list(_render(project, folder, parameters).parameters)
 
 
 def _reader(folder: Path) -> Reader:

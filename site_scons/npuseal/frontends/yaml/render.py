@@ -1,6 +1,5 @@
 """Render a graph's template in Jinja's sandbox, remembering which template line made each line."""
 
-import math
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -10,14 +9,12 @@ from typing import Any
 import jinja2
 from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
-from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from npuseal.errors import InputError
 from npuseal.text import decode_text
 
 MAX_RENDERED = 8 << 20
-MAX_LOOP_STEPS = 1_000_000
 MARK = re.compile("\ue000(.*?)\ue001")  # private-use characters around "file:line"
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -54,28 +51,8 @@ class _MarkLines(Extension):
             after_value = token.type == "variable_end"
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-    steps = 0
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:  # noqa: ANN401
-        if operator == "**":
-            size = abs(right) * math.log2(abs(left) + 1) * 1024
-        else:
-            size = max((len(a) * b for a, b in ((left, right), (right, left)) if isinstance(a, str | list)), default=0)
-        if size > MAX_RENDERED:
-            raise OverflowError(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
-
-    def counted_range(self, *bounds: int) -> range:
-        self.steps += len(range(*bounds))
-        if self.steps > MAX_LOOP_STEPS:
-            raise OverflowError(f"loops take more than the limit of {MAX_LOOP_STEPS:,} steps")
-        return range(*bounds)
-
-
 def render(read: Reader, folder: str, name: str, given: Mapping[str, str]) -> Rendered:
-    """`read` gives the files of the graph's folder, which messages call `folder`."""
+    """`read` gives the files of the graph's folder, which messages call `folder`. Call it within a budget."""
     parameters: dict[str, Any] = {}
 
     def param(key: str, default: object) -> object:
@@ -86,13 +63,13 @@ def render(read: Reader, folder: str, name: str, given: Mapping[str, str]) -> Re
         source = f"{folder}/{template}"
         return decode_text(read(template), source).removesuffix("\n") + "\n", source, None
 
-    environment = _Environment(
+    environment = ImmutableSandboxedEnvironment(
         loader=jinja2.FunctionLoader(load),
         undefined=jinja2.StrictUndefined,
         extensions=[_MarkLines],
         keep_trailing_newline=True,
     )
-    environment.globals.update(param=param, range=environment.counted_range)
+    environment.globals.update(param=param, range=range)
     del environment.globals["lipsum"], environment.filters["random"]  # one source, one graph
     chunks, size = [], 0
     try:
@@ -101,7 +78,7 @@ def render(read: Reader, folder: str, name: str, given: Mapping[str, str]) -> Re
             if (size := size + len(chunk)) > MAX_RENDERED:
                 hint = "Keep large constants in .npy files."
                 raise InputError(f"{folder}/{name}: renders to over {MAX_RENDERED:,} characters", hint)  # noqa: TRY301
-    except InputError:
+    except (InputError, MemoryError):
         raise
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{error.filename}:{error.lineno}: {error.message}") from None

@@ -1,9 +1,7 @@
 """A graph as the files of its folder, for a user to read and edit."""
 
 import io
-import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from npuseal.frontends.yaml.render import render
 from npuseal.graph.model import Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.project import GRAPH_FILE, Project
-from npuseal.schema import require_name
+from npuseal.text import require_name
 
 # What Jinja would act on, and the marks that `render` counts lines by. They occur only inside quoted names.
 TEMPLATE_SYNTAX = re.compile(r"\{(?=[{%#])|[\ue000\ue001]")
@@ -85,21 +83,10 @@ def require_graph_name(name: str, what: str) -> None:
         raise InputError("graph=all means every graph", "Choose another name; nothing was written.")
 
 
-def require_new(path: Path) -> None:
-    if os.path.lexists(path):
-        raise InputError(f"{path} already exists", "Choose another name, or remove it.")
-
-
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # One level down, what a kill leaves behind is not taken for a graph.
-    with tempfile.TemporaryDirectory(prefix=".import-", dir=folder.parent) as scratch:
-        draft = Path(scratch, folder.name)
+    with files.new_folder(folder) as draft:
         for name, content in contents.items():
             files.write(draft / name, content)
-        require_new(folder)
-        draft.rename(folder)
-    files.sync(folder.parent)
 
 
 def _quoted(name: str) -> object:

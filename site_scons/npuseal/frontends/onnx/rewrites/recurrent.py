@@ -119,10 +119,10 @@ def unroll(editor: Editor, node: NodeProto) -> bool:
         [each for step in zip(*sequences, strict=True) for each in step],
         *zip(*finals, strict=True),
     ]
-    for place, (name, parts) in enumerate(zip(node.output, results, strict=False)):
+    for place, (name, pieces) in enumerate(zip(node.output, results, strict=False)):
         if name and editor.uses[name]:
             whole = (steps, directions, batch, units)[place > 0 :]
-            editor.reshape(editor.add("Concat", *parts, axis=0), whole, name)
+            editor.reshape(editor.add("Concat", *pieces, axis=0), whole, name)
     return True
 
 

@@ -1,0 +1,38 @@
+"""An approved bundle as the recipe of a Conan package, which an application can require."""
+
+from pathlib import Path
+
+import jinja2
+
+from npuseal import files
+from npuseal.bundle.members import library_name
+from npuseal.project import Project, files_under
+from npuseal.publish import DEFAULT_PREFIX
+from npuseal.publish.install import load_approved, load_trust
+from npuseal.publish.prefix import APPROVAL, shipped_modes
+from npuseal.schema import sha256
+
+TEMPLATES = Path(__file__).with_name("conan")
+
+
+def export(project: Project, path: Path, folder: Path, trust_file: Path | None = None) -> str:
+    """Write the recipe into the new `folder`, with the files that would be published. Returns its reference."""
+    approved = load_approved(project, path, load_trust(project, trust_file))
+    bundle, graph = approved.verified.bundle, approved.approval.graph
+    contents, modes = {**bundle.members, APPROVAL: approved.envelope}, shipped_modes(bundle.manifest)
+    reference = f"{library_name(graph)}-{bundle.manifest.target}/{approved.approval.release}.0".lower()
+    values = {
+        "reference": reference,
+        "graph": graph,
+        "library": library_name(graph),
+        "digest": bundle.digest,
+        "hashes": {name: sha256(contents[name]) for name in modes},
+        "device_folder": f"{DEFAULT_PREFIX}/{graph}/current",
+    }
+    with files.new_folder(folder) as draft:
+        for name, mode in modes.items():
+            files.write(draft / "files" / name, contents[name], mode)
+        for template in files_under(TEMPLATES):
+            text = jinja2.Template(template.read_text(), undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+            files.write(draft / template.relative_to(TEMPLATES).with_suffix(""), text.render(values).encode())
+    return reference
