@@ -63,7 +63,7 @@ A bias is `int32`, with the input's scale times the weights' and zero point 0; f
 Per-channel weights work, but on some chips they take the vendor's compiler many seconds for each layer.
 The vendor's optimiser refuses a few valid graphs, such as some with a Slice after a Transpose; the build then fails.
 
-Every operation is tested on the simulator, and none has run on hardware. You can [add one](adding-an-operation.md)."""
+Every operation is tested on the simulator. You can [add one](adding-an-operation.md)."""
     return page("Operations", introduction, ["Operation", "Inputs", "Attributes", "Notes"], rows)
 
 

@@ -1,6 +1,5 @@
 import hashlib
 import re
-import shutil
 
 import pytest
 
