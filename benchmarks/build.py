@@ -1,13 +1,16 @@
-"""./run python benchmarks/build.py [--peer PYTHON] [PART...]: building and verifying, each beside its yardstick."""
+"""./run python benchmarks/build.py [--peer PYTHON] [--models DIR] [PART...]: each figure beside its yardstick."""
 
 import argparse
+import json
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from measure import Cost, median, new_project, once, report
+from measure import Cost, median, medians, new_project, once, report
 
+PEER = Path(__file__).resolve().with_name("peer.py")
 LARGE = """
 inputs:
   x: {dtype: uint8, shape: [1, 4096], scale: 0.03125, zero_point: 128}
@@ -25,23 +28,93 @@ tolerance: 1
 """
 
 
-def change(project: Path, peer: Path | None) -> None:
-    ours = median(lambda run: once(["scons", "graph=erf_mask", f"param.bins={300 + run}"], project))
-    figure = f"{ours.seconds:.2f} s and {ours.mib:.0f} MiB"
+# Each node has weights of its own, so that the vendor can merge nothing.
+CHAIN = """
+inputs:
+  t0: {dtype: uint8, shape: [1, 4, 4, 4], scale: 0.05, zero_point: 128}
+constants:
+{% for i in range(param("nodes", 1)) %}
+  w{{ i }}: {file: w{{ i }}.npy, scale: 0.01, zero_point: 128}
+{% endfor %}
+nodes:
+{% for i in range(param("nodes", 1)) %}
+  - {op: Conv, inputs: [t{{ i }}, w{{ i }}], outputs: {t{{ i + 1 }}: {dtype: uint8, scale: 0.05, zero_point: 128}}}
+{% endfor %}
+outputs: [t{{ param("nodes", 1) }}]
+"""
+# For an SConstruct: note when the vendor's code runs.
+TIMING = """
+import atexit, pathlib, time
+from npuseal.devices.virtual import VirtualDevice
+
+def timed(*arguments, execute=VirtualDevice.execute):
+    start, outcome = time.monotonic(), execute(*arguments)
+    spans.append([start, time.monotonic()])
+    return outcome
+
+spans, VirtualDevice.execute = [], timed
+atexit.register(lambda: pathlib.Path("spans.json").write_text(str(spans)))
+"""
+
+
+def against_peer(work: str, ours: Callable[[int], Cost], peer: Path | None, goal: int, *model: Path) -> None:
+    def export(_: int) -> Cost:
+        with tempfile.TemporaryDirectory() as folder:
+            return once(["timeout", "600", peer.absolute(), PEER, *model], Path(folder))
+
+    costs = medians([ours, export] if peer else [ours])
+    figure = "; the peer takes ".join(f"{each.seconds:.2f} s and {each.mib:.0f} MiB" for each in costs)
     if peer is None:
-        print(f"        a changed parameter: {figure} (--peer compares it)")
+        print(f"        {work}: {figure} (--peer compares it)")
         return
+    speed, memory = costs[1].seconds / costs[0].seconds, costs[1].mib / costs[0].mib
+    report(work, f"{figure}, {speed:.1f} and {memory:.0f} times that", f"{goal} times faster", met=speed >= goal)
 
-    def export(run: int) -> Cost:
-        (folder := project / f"peer{run}").mkdir()
-        return once(["timeout", "300", peer.absolute(), Path(__file__).resolve().with_name("peer.py")], folder)
 
-    theirs = median(export)
-    speed, memory = theirs.seconds / ours.seconds, theirs.mib / ours.mib
-    figure += (
-        f"; the peer takes {theirs.seconds:.2f} s and {theirs.mib:.0f} MiB, {speed:.1f} and {memory:.0f} times that"
-    )
-    report("a changed parameter", figure, "4 and 10 times", met=speed >= 4 and memory >= 10)
+def change(project: Path, peer: Path | None) -> None:
+    def build(run: int) -> Cost:
+        return once(["scons", "graph=erf_mask", f"param.bins={300 + run}"], project)
+
+    against_peer("Erf with a changed parameter", build, peer, 7)
+
+
+def real_model(project: Path, peer: Path | None, path: Path, goal: int, *options: str) -> None:
+    def build(_: int) -> Cost:
+        shutil.rmtree(project / "build", ignore_errors=True)
+        return once(["scons", f"model={path.absolute()}", *options], project)
+
+    against_peer(" ".join([path.name, *options]), build, peer, goal, path.absolute())
+
+
+def nodes(project: Path) -> None:
+    (folder := project / "graphs/chain").mkdir()
+    (folder / "graph.yaml.j2").write_text(CHAIN)
+    (project / "SConstruct").write_text(TIMING + (project / "SConstruct").read_text())
+
+    def seconds(count: int) -> tuple[float, float]:
+        """Ours, and the vendor's."""
+        for index in range(count):
+            np.save(folder / f"w{index}.npy", np.uint8(128 + 100 * np.roll(np.eye(4), index, 0)).reshape(4, 4, 1, 1))
+        shutil.rmtree(project / "build", ignore_errors=True)
+        whole = once(["scons", "-j1", "graph=chain", f"param.nodes={count}"], project).seconds
+        vendor, reached = 0.0, 0.0
+        for start, end in sorted(json.loads((project / "spans.json").read_text())):  # some overlap
+            vendor, reached = vendor + max(0, end - max(start, reached)), max(reached, end)
+        return whole - vendor, vendor
+
+    _, (few, few_vendor), (many, many_vendor) = seconds(3), seconds(300), seconds(3000)
+    figure = f"{many:.1f} s, {many / few:.1f} times the {few:.1f} s of 300"
+    figure += f"; the vendor's code adds {many_vendor:.1f} s and {few_vendor:.1f} s"
+    report("3,000 nodes", figure, "at most 11 times", met=many <= 11 * few)
+
+
+def stream(project: Path) -> None:
+    once(["scons", "graph=erf_mask"], project)
+    for frames in (10_000, 100_000):
+        np.save(project / "x.npy", np.random.default_rng(0).integers(0, 256, (frames, 481), np.uint8))
+        cost = once(["npuseal", "run", "dist/erf_mask-sim.tar", "stream", "--input=x.npy", "--output=y.npy"], project)
+        figure = f"{cost.mib:.0f} MiB, in {cost.seconds:.0f} s"
+        report(f"a stream of {frames:,} frames", figure, "under 200 MiB", met=cost.mib < 200)
 
 
 def nothing(project: Path) -> None:
@@ -87,12 +160,17 @@ def verify(project: Path) -> None:
 if __name__ == "__main__":
     parts = {
         "change": lambda project: change(project, given.peer),
+        "mnv1": lambda project: real_model(project, given.peer, given.models / "mnv1_025_128.tflite", 2),
+        "kws": lambda project: real_model(project, given.peer, given.models / "kws_dscnn.tflite", 4, "per_channel=nn"),
+        "nodes": nodes,
+        "stream": stream,
         "nothing": nothing,
         "scale": scale,
         "verify": verify,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="a Python 3.10 with acuitylite 6.33.0 and lmdb; it runs unsandboxed")
+    parser.add_argument("--models", type=Path, default=Path(), help="a folder with the public models for mnv1 and kws")
     parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts), help=", ".join(parts))
     given = parser.parse_args()
     for part in given.parts:

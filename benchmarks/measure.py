@@ -32,9 +32,13 @@ def once(command: Sequence[str | Path], folder: Path, statuses: Sequence[int] = 
 
 
 def median(run: Callable[[int], Cost], times: int = 5) -> Cost:
-    """After one run that warms the caches."""
-    costs = [run(number) for number in range(times + 1)][1:]
-    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+    return medians([run], times)[0]
+
+
+def medians(runs: Sequence[Callable[[int], Cost]], times: int = 5) -> list[Cost]:
+    """They take turns, so that a slow minute costs each the same. The first round only warms the caches."""
+    rounds = [[run(number) for run in runs] for number in range(times + 1)][1:]
+    return [Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*rounds, strict=True)]
 
 
 def report(work: str, figure: str, goal: str, *, met: bool) -> None:

@@ -11,19 +11,20 @@ from npuseal.project import Project
 from projects import REPOSITORY, Folder
 from tflite_files import small_classifier
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")), *sorted(REPOSITORY.glob("examples/*/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
-def test_the_readmes_commands_work_and_print_what_it_shows(tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_work_and_print_what_is_shown(tmp_path, page):
     checkout = Folder.checkout(tmp_path / "npuseal")
     checkout.write("model.tflite", small_classifier())
-    commands = "".join(blocks("README.md", "sh")).replace("./run pytest\n", "")
+    commands = "".join(blocks(page, "sh")).replace("./run pytest\n", "")
     printed = checkout.run("sh", "-e", "-c", commands).stdout
-    for line in "".join(blocks("README.md", "text")).splitlines():
+    for line in "".join(blocks(page, "text")).splitlines():
         assert line.partition("…")[0] in printed
 
 
@@ -39,10 +40,23 @@ def test_the_example_graph_is_erf_mask():
     assert graph_from(blocks("docs/graphs.md", "yaml")[0]) == graph_from(UNPINNED)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        assert (path := page.parent / name if name else page).exists()
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in (REPOSITORY / "docs").glob("*.md") if page.name not in PAGES[0].read_text()] == []
+
+
+def test_the_example_sconstruct_builds_what_it_says(project):
+    project.write("model.tflite", small_classifier())
+    project.write("SConstruct", blocks("docs/scons.md", "python")[0])
+    assert project.scons().stdout.count("Sealed dist/") == 3
+    assert project.digest("keywords", "imx8mp") in (project / "dist/keywords.html").read_text()
 
 
 def test_the_generated_pages_are_current():

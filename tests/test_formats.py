@@ -88,6 +88,14 @@ def test_stored_bundles_are_compared_and_reported(release):
     assert "would take it" in release.npuseal("report", release.bundle("windows"), "-o", "page.html").stdout
 
 
+def test_a_bundle_with_state_and_a_p256_approval_streams_and_is_published(tmp_path):
+    project = unpacked("2", tmp_path)
+    np.save(project / "x.npy", np.ones((3, 8), np.int8))
+    project.npuseal("run", project.bundle("total"), "stream", "--input", "x.npy", "--output", "y.npy")
+    assert np.load(project / "y.npy")[:, 0].tolist() == [97, 123, 127]  # 128 times the tanh of 1, 2 and 3
+    project.npuseal("publish", project.bundle("total"), "--image", "root")
+
+
 def test_the_released_names_import():
     assert runpy.run_path(str(FORMATS / "1/imports.py"))["Workshop"]().parts.root.is_dir()
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
+from packageurl import PackageURL
 
 from bundles import resealed, verified
 from npuseal.bundle.provenance import RECORDS
@@ -39,6 +40,17 @@ def test_the_sbom_is_valid_cyclonedx(bundle):
     text = bytes(bundle.member("sbom.json")).decode()
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
     assert not re.search("serialNumber|timestamp", text)
+
+
+def test_each_component_has_a_purl_and_the_licence_that_its_package_states(bundle):
+    components = {each["name"]: each for each in json.loads(bytes(bundle.member("sbom.json")))["components"]}
+    purls = {name: PackageURL.from_string(each["purl"]) for name, each in components.items()}
+    assert {each.type for each in purls.values()} == {"conda", "generic", "pypi"}
+    assert (purls["bubblewrap"].name, purls["bubblewrap"].version) == (
+        "bubblewrap",
+        components["bubblewrap"]["version"],
+    )
+    assert "LGPL" in components["bubblewrap"]["licenses"][0]["license"]["name"]
 
 
 def test_the_only_urls_name_formats(bundle):

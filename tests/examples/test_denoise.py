@@ -131,6 +131,7 @@ def test_other_formats_are_converted(example, tmp_path, capsys, rate, length, ga
 REFUSALS = {
     "expected a WAV file: ": lambda: b"",
     "No 'data' chunk": lambda: wav(hiss(9))[:36],
+    "it is cut short": lambda: wav(hiss(900))[:-100],
     "found FLAC": lambda: wav(hiss(9), kind="FLAC"),
     "found no samples": lambda: wav(hiss(0)),
     "Hz, found 4,000": lambda: wav(hiss(9), 4_000),

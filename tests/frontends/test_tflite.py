@@ -519,7 +519,7 @@ def operator_results(data):
     graph = model.graph
     known = {each.name: each for each in (*graph.value_info, *graph.output)}
     nodes = [node for node in graph.node if node.domain != UNTRANSLATED]
-    names = [name for node in nodes for name in node.output if name in known]
+    names = [name for node in nodes for name in node.output if name in known and name in values]
     # Cut the graph at every TFLite tensor, so that errors do not add up.
     for node in nodes:
         node.output[:] = [f"{name}/found" if name in known else name for name in node.output]
@@ -536,7 +536,9 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
     # An LSTM has other inner values than LiteRT's, so test_tflite_state.py compares it as a whole.
     @pytest.mark.parametrize(
         "path",
-        sorted(set(Path(folder).glob("*.tflite")) - {Path(folder, "dtln_int8.tflite")}),
+        sorted(
+            set(Path(folder).glob("*.tflite")) - {Path(folder, f"{name}.tflite") for name in ("dtln_int8", "mp_selfie")}
+        ),
         ids=lambda path: path.stem,
     )
     def test_each_operator_of_a_public_model_agrees_with_litert(path):
@@ -544,3 +546,7 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
         assert results
         for _, found, expected in results:
             assert_close(found, expected)
+
+    def test_a_public_model_with_mediapipes_operator_agrees_as_a_whole():
+        inputs = random_inputs(data := Path(folder, "mp_selfie.tflite").read_bytes())
+        np.testing.assert_allclose(run(translated(data), inputs), litert(data, inputs), atol=0.002)  # of a 0 to 1 mask

@@ -112,7 +112,7 @@ def test_a_value_replaces_the_inherited_one_and_add_lengthens_it(policy, project
     [
         ('extends = "own.toml"', "extending itself"),
         ('extends = "other.toml"', "extending itself"),
-        ('extends = "nothing"', "unknown policy 'nothing'"),
+        ('extends = "nothing"', "own.toml: extends: unknown policy 'nothing'"),
         ("rules.rello = {}", "Did you mean relro?"),
         ("rules.pie.level = 2", "level"),
         ('rules.fortify.add.functions = "gets"', "expected lists"),

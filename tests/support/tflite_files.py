@@ -132,7 +132,9 @@ def random_array(random, shape, dtype):
 
 
 def _interpreter(data, **options):
-    return Interpreter(model_content=data, experimental_op_resolver_type=OpResolverType.BUILTIN_REF, **options)
+    """Only XNNPACK, the default, has MediaPipe's own operator."""
+    kernels = OpResolverType.AUTO if b"Convolution2DTransposeBias" in data else OpResolverType.BUILTIN_REF
+    return Interpreter(model_content=data, experimental_op_resolver_type=kernels, **options)
 
 
 def random_inputs(data, seed=0):
@@ -150,7 +152,8 @@ def litert(data, inputs, *, every_tensor=False):
         interpreter.set_tensor(each["index"], inputs[each["name"]])
     interpreter.invoke()
     if every_tensor:
-        named = [each for each in interpreter.get_tensor_details() if each["name"]]
+        # A variable's handle is an object, and reading it can crash LiteRT.
+        named = [each for each in interpreter.get_tensor_details() if each["name"] and each["dtype"] is not np.object_]
         return {each["name"]: interpreter.get_tensor(each["index"]) for each in named if _has_data(interpreter, each)}
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
 
