@@ -1,4 +1,4 @@
-"""peer.py [MODEL.tflite]: what a user of acuitylite runs to get an NBG, by default Erf's. It needs the peer's Python."""
+"""peer.py [MODEL.tflite]: what a user of acuitylite runs for an NBG, by default Erf's. It needs the peer's Python."""
 
 import sys
 from pathlib import Path

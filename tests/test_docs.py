@@ -43,7 +43,8 @@ def test_the_example_graph_is_erf_mask():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
-        assert (path := page.parent / name if name else page).exists()
+        path = page.parent / name if name else page
+        assert path.exists()
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower()) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 

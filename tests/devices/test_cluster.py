@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,20 +20,21 @@ from projects import REPOSITORY, Folder
 
 ADDRESS = "tcp://127.0.0.1:8786"
 DASK = shlex.join([sys.executable, "-m", "dask"])
-WAIT = f"import distributed; distributed.Client({ADDRESS!r}, timeout=120).wait_for_workers(2, timeout=120)"
+WAIT = "import distributed, sys; distributed.Client(sys.argv[1], timeout=120).wait_for_workers(2, timeout=120)"
 
 
 @dataclass
 class Cluster:
     folder: Path
     pid: int
+    address: str
 
     def run(self, project, *command, **options):
         enter = ("nsenter", "--target", self.pid, "--user", "--net", "--preserve-credentials")
         return project.run(*enter, *command, **options)
 
     def scons(self, project, *arguments, **options):
-        command = (sys.executable, "-m", "SCons", "-Q", f"cluster={ADDRESS}", *arguments)
+        command = (sys.executable, "-m", "SCons", "-Q", f"cluster={self.address}", *arguments)
         return self.run(project, *command, **options)
 
     def inputs(self):
@@ -40,17 +42,17 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def started(folder, second=""):
+def started(folder, second="", address=ADDRESS):
     """`second` is more for the second worker's command line."""
     worker = (
-        f"setpriv --ambient-caps=-all {DASK} worker {ADDRESS} --host 127.0.0.1 --nthreads 1 --no-nanny --no-dashboard"
+        f"setpriv --ambient-caps=-all {DASK} worker {address} --host 127.0.0.1 --nthreads 1 --no-nanny --no-dashboard"
     )
     script = f"""set -e
         ip link set lo up
         {DASK} scheduler --host 127.0.0.1 --no-dashboard >&2 &
         {worker} --local-directory one >&2 &
         {worker} --local-directory two {second} >&2 &
-        {shlex.join([sys.executable, "-c", WAIT])}
+        {shlex.join([sys.executable, "-c", WAIT, address])}
         echo ready; read _"""
     # The workers' sandbox needs a user who is not root.
     command = [
@@ -69,7 +71,7 @@ def started(folder, second=""):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (folder / "log").open("w") as log, subprocess.Popen(command, stderr=log, **options, **pipes) as process:
         assert process.stdout.readline() == b"ready\n", (folder / "log").read_text()
-        yield Cluster(folder, process.pid)
+        yield Cluster(folder, process.pid, address)
 
 
 def workers_of(project):
@@ -99,6 +101,18 @@ def test_two_workers_give_the_local_digest_and_get_each_input_once(project, buil
             project, sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=9", "cluster=x", status=3
         )
         assert "cluster=x" in wrong.stderr
+
+
+@pytest.mark.slow
+def test_the_manuals_variables_turn_on_tls(project, built, tmp_path, monkeypatch):
+    certificate = "req -x509 -newkey ed25519 -noenc -subj /CN=cluster -keyout this-machine.pem -out ca.pem"
+    Folder(tmp_path).run("sh", "-c", f"openssl {certificate} && cat ca.pem >>this-machine.pem")
+    for name, value in re.findall(r"export (DASK\w+)=(\S+)", (REPOSITORY / "docs/sharing.md").read_text()):
+        monkeypatch.setenv(name, str(tmp_path / value) if value.endswith(".pem") else value)
+    with started(tmp_path, address=ADDRESS.replace("tcp", "tls")) as cluster:
+        cluster.scons(project, "graph=erf_mask")
+    assert project.digest() == built.digest()
+    assert all(worker.startswith("tls://") for worker in workers_of(project))
 
 
 def test_a_lost_worker_ends_the_job_and_nothing_is_tried_again(project, tmp_path):
