@@ -15,6 +15,7 @@ from bundles import DEFAULTS, flipped, verified
 from npuseal import runtime
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.execution.context import ExecutionContext
+from npuseal.execution.exchange import exchange
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.storage import graph_files
 from npuseal.project import Project
@@ -144,7 +145,7 @@ def test_a_long_reply_is_a_failure():
     with ours, theirs:
         theirs.sendall(bytes(5))
         with pytest.raises(RefusedError, match="more than 4 bytes"):
-            runtime._exchange(Channel(ours.fileno(), ours.fileno()), b"x", 4, 5)  # noqa: SLF001
+            exchange(Channel(ours.fileno(), ours.fileno()), b"x", 4, 5)
 
 
 def test_a_contract_needs_strict_mode_and_vectors(erf, context):

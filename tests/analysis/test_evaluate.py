@@ -163,7 +163,8 @@ def test_a_calibrated_bundle_is_compared_with_its_float_original(project, kind):
     shutil.copy(project.bundle("m"), project / "b.tar")
     found = evaluate(project, image=samples)
     # The chip fuses the first Conv with its MaxPool, and never stores what lies between them.
-    assert (len(found["layers"]), found["uncompared"]) == ((5, 1) if kind == "onnx" else (3, 0))
+    # Between the cube's two, the channels were evened out, so its original has no such tensor.
+    assert (len(found["layers"]), found["uncompared"]) == ((5, 1) if kind == "onnx" else (2, 1))
     assert all(25 < each["snr_db"] < 60 and 30 < each["own_snr_db"] < 60 for each in found["layers"])
 
 
@@ -275,7 +276,7 @@ def other(build, dtype="float32", name="logits"):
         (other(lambda net, y: y, name="scores"), "expected the bundle's output 'logits' [1, 10], found the outputs"),
         (other(lambda net, y: net.node("Transpose", y)), "found the outputs 'logits' [10, 1]"),
         (other(lambda net, y: net.node("Compress", y, [True], axis=1)), "expected the bundle's output"),
-        (other(lambda net, y: y, "int8"), "expected floats, or codes with a scale"),
+        (other(lambda net, y: y, "int32"), "expected floats, or codes with a scale"),
         (other(lambda net, y: net.node("Add", y, net.input("more", [1]))), "also needs the inputs ['more']"),
         (other(lambda net, y: net.node("Log", y)), "it gives NaN or infinity"),
         (other(lambda net, y: net.node("Unheard", y, domain="custom")), "ONNX Runtime cannot run it"),

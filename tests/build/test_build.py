@@ -8,14 +8,14 @@ from projects import Folder
 
 GRAPH = "graphs/erf_mask/graph.yaml.j2"
 SIM = "toolchains/targets/sim.toml"
-CHECKS = ["compile.json", "run.json", "qualification.json", "library.json", "erf_mask-sim.tar"]
+CHECKS = {"compile.json", "run.json", "library.json", "erf_mask-sim.tar"}
 # From a native x86-64 TIM-VX program that shares no code with npuseal.
 REFERENCE_NBG = "59da84ca43ed1f3168c5c63f14d341f6882c7ca636aa998cc18acc615dd87bc8"
 
 
 def ran(result):
     """The names of the files that stages made."""
-    return [line.rpartition("/")[2] for line in result.stdout.splitlines() if re.match(r"[a-z+]+ +(build|dist)/", line)]
+    return {line.rpartition("/")[2] for line in result.stdout.splitlines() if re.match(r"[a-z+]+ +(build|dist)/", line)}
 
 
 def test_the_nbg_is_the_reference_one(built):
@@ -50,9 +50,9 @@ def test_another_checkout_under_other_settings_gives_the_same_digest_and_notices
         checkout.edit(name, old, new)
         return ran(checkout.scons("graph=erf_mask"))
 
-    assert after(GRAPH, "# A quantised", "# The quantised") == ["graph.json"]
+    assert after(GRAPH, "# A quantised", "# The quantised") == {"graph.json"}
     assert after("policy/run.toml", '"dup",', '"dup", "pipe",') == CHECKS
-    programs = ["compile", "run", "libnpuseal_erf_mask.so"]
+    programs = {"compile", "run", "libnpuseal_erf_mask.so"}
     assert after("site_scons/npuseal/backend/native/templates/run.cc.j2", "// graph.nb has", "// It has") == programs
     assert len(after("site_scons/npuseal/graph/vectors.py", "SEED = 0x", "SEED = 1 + 0x")) == 11
     assert checkout.digest() != built.digest()

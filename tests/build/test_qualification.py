@@ -132,7 +132,8 @@ def test_arithmetic_that_strays_beyond_its_bound_is_refused(context):
         simulate(context, sketch.graph(y))
 
 
-def test_a_fault_that_taps_cure_is_found_by_halving_the_graph(context):
+def test_a_fault_that_taps_cure_is_found_by_halving_the_graph(context, monkeypatch):
+    monkeypatch.setattr("npuseal.backend.lowerings._own_memory", lambda _plan, x: x)  # which avoids this fault
     sketch = Sketch()
     x = sketch.node("Tanh", sketch.input(1, 8, 4, 4))
     x = sketch.node("Reshape", x, like=x, shape=[1, 2, 4, 4, 4])

@@ -103,7 +103,7 @@ from npuseal.startup import configure_logging
 
 configure_logging(1)
 model, samples = small_cnn()
-calibrate(OnnxModel(model, "m.onnx"), {"image": samples}, "d.npz")
+calibrate(OnnxModel(model, "m.onnx"), [{"image": each} for each in samples])
 logging.getLogger("npuseal.test").info("afterwards")
 """
     result = project.run(sys.executable, "-c", script, env={"PYTHONPATH": os.pathsep.join(sys.path)})

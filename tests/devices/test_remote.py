@@ -388,7 +388,8 @@ def test_probe_and_preflight_read_the_tim_vx_and_the_driver(bench, project, buil
     with tarfile.open(built.bundle()) as archive:
         members = {name: archive.extractfile(name).read() for name in ("bin/run", "graph.nb")}
     task, folder = Task(members, ["bin/run", "qualify"], Limits()), bench.board.folder(project)
-    assert len(bench.execute(task).record["not_checked"]) == 2  # the bridge shows neither
+    (unknown,) = bench.execute(task).record["not_checked"]  # the bridge has vtables, but no version check
+    assert "whether the driver loads" in unknown
 
     for path in list(bench.board.root.glob("lib*/libOpenVX*")):
         path.unlink()

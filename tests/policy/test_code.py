@@ -16,7 +16,10 @@ from npuseal.policy.elf import parse_elf
 
 SIM, GRAPH = DEFAULTS.target("sim"), graph_from()
 POLICIES = {name: DEFAULTS.policy(name) for name in ("compile", "run")}
-PARTS = {"compile": ["compile", "process", "vx", kernel_named("Erf")], "run": ["run", "process", "npu", "sha256", "vx"]}
+PARTS = {
+    "compile": ["compile", "process", "vx", kernel_named("Erf")],
+    "run": ["run", "process", "npu", "state", "sha256", "vx"],
+}
 AT_START = "\n__attribute__((constructor)) static void extra() { %s }\n"
 WITH_TIM_VX = '\n#include "kernel.h"\n#include "tim/vx/ops/nbg.h"\nusing namespace npuseal;'
 

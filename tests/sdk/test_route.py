@@ -99,7 +99,7 @@ def test_the_compile_is_recorded_and_counted(qualified):
     assert "profile: chipModel = 0x8000;" in attempt.stderr.text
     assert "VIV_GPU_FILE=" in attempt.stderr.text
     assert "VSIMULATOR_CONFIG" not in attempt.stderr.text
-    assert "not overwritten" in qualified.npuseal(*COMPILE, "package.tar", "--target", "trial", status=2).stderr
+    assert "already exists" in qualified.npuseal(*COMPILE, "package.tar", "--target", "trial", status=2).stderr
     assert (
         differences(evidence, inspect(qualified / "package.tar", qualified.target, qualified / "contract.toml")) == []
     )

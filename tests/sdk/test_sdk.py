@@ -269,7 +269,7 @@ def test_from_a_download_to_verified_evidence(project):
         *command, *origin, "--draft-contract", "c.toml", status=3, env={"FORCE_COLOR": "1", "TERM": "xterm"}
     )
     assert "inspecting" in first.stderr
-    assert "not overwritten" in project.npuseal(*command, "--draft-contract", "c.toml", status=2).stderr
+    assert "already exists" in project.npuseal(*command, "--draft-contract", "c.toml", status=2).stderr
     project.edit("c.toml", ' = ""', ' = "as the manual says"')
     printed = project.npuseal(*command, "--contract", "c.toml", "--out", "e.json", "--json").stdout
     data = (project / "e.json").read_bytes()

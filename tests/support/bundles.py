@@ -1,14 +1,17 @@
 """Take a real bundle, change one thing, and seal it again with every hash right."""
 
+from npuseal import __version__
 from npuseal.bundle.manifest import Claims
-from npuseal.bundle.provenance import RECORDS, read_tools, records
+from npuseal.bundle.provenance import RECORDS, Tools, records
 from npuseal.bundle.seal import open_bundle, seal
 from npuseal.bundle.verify import verify
 from npuseal.project import Project
 from npuseal.schema import sha256
+from npuseal.tools import BUILD_TOOLS
 from projects import REPOSITORY
 
 DEFAULTS = Project(REPOSITORY)
+TOOLS = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
 
 
 def verified(data):
@@ -30,7 +33,7 @@ def resealed(data, files=None, tools=None, **claims):
     names = {*bundle.manifest.files, *files}.difference(RECORDS)
     members = dict(changed({name: bytes(bundle.members.get(name, b"")) for name in names}))
     hashes = bundle.manifest.files | {name: sha256(content) for name, content in members.items()}
-    return seal(stated, members | dict(changed(records(stated, hashes, tools or read_tools(bundle)))))
+    return seal(stated, members | dict(changed(records(stated, hashes, tools or TOOLS))))
 
 
 def flipped(data, offset):

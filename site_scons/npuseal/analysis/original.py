@@ -7,7 +7,7 @@ import numpy as np
 
 from npuseal.errors import InputError
 from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind
-from npuseal.frontends.onnx.runner import Runner
+from npuseal.frontends.onnx.runner import Runner, nodes_for, require_translated
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
 from npuseal.schema import validate
@@ -35,6 +35,7 @@ class Original:
             for end in graph.select(names):
                 if end.name not in known or source.shape(end.name) not in {end.shape, None}:
                     raise self._mismatch(what, end)
+        require_translated(source, nodes_for(source, graph.outputs))
         self.inputs = {name: self._end(name) for name in graph.inputs}
         self.shown = {name: found for name in inner if (found := self._inner(name))}
         self.shown |= {name: self._end(name) for name in graph.outputs}

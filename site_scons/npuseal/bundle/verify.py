@@ -45,9 +45,6 @@ def verify(
     _check_origin(bundle, target)  # before all else, as it decides which members there are
     _check_members(bundle)
     verified = verify_shipped(bundle, target, policy_named, is_own=is_own)
-    with _refusing():
-        if bundle.manifest.format > 1 and bundle.plan:
-            check_plan(bundle.plan, bundle.graph, f"{bundle.source}: plan.json")
     _check_qualification(bundle)
     check_records(bundle)
     return verified
@@ -68,6 +65,8 @@ def verify_shipped(
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target, manifest.origin)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
+        if manifest.format > 1 and bundle.plan:  # an image holds none
+            check_plan(bundle.plan, graph, f"{source}: plan.json")
         if bundle.arithmetic:
             check_arithmetic(graph, bundle.arithmetic, f"{source}: arithmetic.json")
         for name in _libraries(bundle).intersection(bundle.members):

@@ -21,6 +21,11 @@ def nodes_for(source: OnnxModel, names: Iterable[str], starts: Collection[str] =
     return nodes[::-1]
 
 
+def require_translated(source: OnnxModel, nodes: Iterable[onnx.NodeProto]) -> None:
+    if strangers := sorted({node.op_type for node in nodes if node.domain == UNTRANSLATED}):
+        raise InputError(f"{source.name}: npuseal cannot run its {', '.join(strangers)}")
+
+
 class Runner:
     """Only what `wanted` needs is run, as the rest of the model may hold operators that cannot be."""
 
@@ -28,8 +33,7 @@ class Runner:
         """It is fed the model's inputs, or those of `starts` that it needs."""
         self.source, self.wanted = source, list(dict.fromkeys(wanted))
         nodes, whole = nodes_for(source, self.wanted, starts), source.model.graph
-        if strangers := sorted({node.op_type for node in nodes if node.domain == UNTRANSLATED}):
-            raise InputError(f"{source.name}: npuseal cannot run its {', '.join(strangers)}")
+        require_translated(source, nodes)
         needed = {*self.wanted, *(name for node in nodes for name in reads_of(node))}
         self.inputs = [name for name in dict.fromkeys([*source.inputs, *starts]) if name in needed]
         graph = onnx.helper.make_graph(
