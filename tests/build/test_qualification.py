@@ -136,12 +136,10 @@ def test_a_fault_that_taps_cure_is_found_by_halving_the_graph(context, monkeypat
     monkeypatch.setattr("npuseal.backend.lowerings._own_memory", lambda _plan, x: x)  # which avoids this fault
     sketch = Sketch()
     x = sketch.node("Tanh", sketch.input(1, 8, 4, 4))
-    x = sketch.node("Reshape", x, like=x, shape=[1, 2, 4, 4, 4])
-    x = sketch.node("Transpose", x, like=x, perm=[0, 2, 1, 3, 4])
-    x = sketch.node("Reshape", x, like=x, shape=[1, 8, 4, 4])
-    x = sketch.node("Slice", x, like=x, starts=[4], ends=[8], axes=[1])
+    halves = [sketch.node("Slice", x, like=x, starts=[first], ends=[8], axes=[1], steps=[2]) for first in (0, 1)]
+    x = sketch.node("Concat", *halves, like=x, axis=1)
     graph = sketch.graph(sketch.node("Sigmoid", sketch.node("Relu", x)))
-    with pytest.raises(WrongResultsError, match="once it is joined to those before it, is Slice"):
+    with pytest.raises(WrongResultsError, match="once it is joined to those before it, is Concat"):
         simulate(context, graph)
 
 
