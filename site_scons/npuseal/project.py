@@ -177,7 +177,7 @@ class Project:
 
         """
         chain = [path := self.target_file(name)]
-        while (base := load_toml(files.read(path), self.show(path)).get("extends")) is not None:
+        while (base := _extends(files.read(path), self.show(path))) is not None:
             where, known = f"{self.show(path)}: extends", self.targets()
             if not isinstance(base, str):
                 raise InputError(f"{where}: expected the name of one target, found {base!r:.100}")
@@ -275,7 +275,7 @@ class Project:
                     path = DEFAULTS / "policy" / path.name
             if path.resolve() in chain:
                 raise InputError(f"{self.show(chain[-1])}: extends: this policy ends up extending itself")
-            wanted = load_toml(files.read(path), self.show(path)).get("extends")
+            wanted = _extends(files.read(path), self.show(path))
             chain.append(path.resolve())
         return chain
 
@@ -293,6 +293,12 @@ class Project:
 
     def _find(self, pattern: str) -> list[Path]:
         return [path for root in dict.fromkeys((DEFAULTS, self.root)) for path in sorted(root.glob(pattern))]
+
+
+@functools.lru_cache
+def _extends(data: bytes, source: str) -> object:
+    """Each stage of a build asks, several times."""
+    return load_toml(data, source).get("extends")
 
 
 def _choose(kind: str, name: str, known: dict[str, Path], where: str = "") -> Path:

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 
 from npuseal.text import printable
 
@@ -16,7 +17,8 @@ def tune_startup() -> None:
     """Call it before the heavy imports. Most commands last under a second, much of it Python starting and stopping."""
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
-    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    gc.set_threshold(500_000)  # imports make many objects and no garbage
+    sys.setswitchinterval(0.0002)  # or a thread that only tends a process waits 5 ms at each system call
     atexit.register(gc.freeze)  # nor is there any point in collecting at the end
 
 

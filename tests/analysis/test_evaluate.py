@@ -18,12 +18,12 @@ from onnx import numpy_helper
 from models import Net, model_of, run, small_cnn
 from npuseal import Project, runtime
 from npuseal.analysis.samples import samples_of
+from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import open_bundle
 from npuseal.cli import commands
 from npuseal.errors import InputError
 from npuseal.execution.evidence import write_evidence
 from npuseal.graph.model import Graph, Tensor
-from npuseal.trust.evidence import Evidence
 from projects import Folder
 from stored import FORMATS, unpacked
 from tflite_files import TfliteNet, litert

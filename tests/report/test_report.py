@@ -16,6 +16,7 @@ from bundles import flipped, resealed, verified
 from graphs import UNPINNED
 from models import Net
 from npuseal.backend.chip.arithmetic import choose_arithmetic
+from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.execution.evidence import write_evidence
@@ -24,7 +25,6 @@ from npuseal.graph.model import Graph, Node, Tensor
 from npuseal.graph.storage import graph_files
 from npuseal.report import drawing
 from npuseal.schema import canonical, sha256
-from npuseal.trust.evidence import Evidence
 from projects import Folder
 from stored import FORMATS
 

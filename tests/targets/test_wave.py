@@ -9,12 +9,12 @@ from bundles import DEFAULTS, verified
 from graphs import UNPINNED
 from nbg_files import TensorSpec, build_nbg
 from npuseal.backend.native.sdk import load_sdk
+from npuseal.bundle.evidence import Evidence, require_evidence
 from npuseal.bundle.libraries import check_library
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.comparison import compare
 from npuseal.schema import sha256
 from npuseal.tools import Tool, require
-from npuseal.trust.evidence import Evidence, require_evidence
 from projects import Folder
 from sdks import standin_sdk
 

@@ -18,6 +18,7 @@ from securesystemslib.signer import Signature
 
 from bundles import flipped, resealed, verified
 from images import call, system
+from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
 from npuseal.errors import InputError, RefusedError
@@ -27,7 +28,6 @@ from npuseal.trust import TRUST_FILE, Approval, Trust, check_approval, keys, par
 from npuseal.trust.approval import sign
 from npuseal.trust.document import Key, Revocation
 from npuseal.trust.envelope import PAYLOAD_TYPE, encode_envelope, parse_envelope
-from npuseal.trust.evidence import Evidence
 from projects import REPOSITORY
 
 CLAIM = Approval(bundle="a" * 64, manifest="b" * 64, graph="g", target="t", policy="c" * 64, release=3)

@@ -14,6 +14,7 @@ from npuseal.analysis.samples import samples_of
 from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.backend.chip.reference import BATCH_VALUES, Reference
 from npuseal.backend.chip.rules import keeps_codes
+from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import BlockedError
 from npuseal.execution.evidence import now, write_evidence
@@ -21,7 +22,6 @@ from npuseal.frontends.models import read_model
 from npuseal.graph.arrays import parse_npz
 from npuseal.graph.model import Array
 from npuseal.schema import sha256
-from npuseal.trust.evidence import Evidence
 
 MAX_FRAMES = 16  # at a time: every tensor is held for each, in float64
 

@@ -272,12 +272,12 @@ def qualify(build: Build) -> None:
     is_shared=_never,
 )
 def seal_bundle(build: Build) -> str:
+    from npuseal.bundle.evidence import is_live
     from npuseal.bundle.provenance import Tools, records
     from npuseal.bundle.seal import open_bundle, seal
     from npuseal.bundle.verify import verify
     from npuseal.execution.evidence import record_build
     from npuseal.schema import sha256
-    from npuseal.trust.evidence import is_live
 
     shown, claims = build.project.show(build.bundle), _claims(build)
     members = {**{name: build.read(name) for name in written(build, SEALED)}, **build.libraries}

@@ -7,10 +7,10 @@ import click
 
 from npuseal import files
 from npuseal.analysis.costs import costs_of
+from npuseal.bundle.evidence import evidence_folder
 from npuseal.bundle.seal import open_bundle
 from npuseal.cli import json_option, print_json
 from npuseal.cli.options import PATH
-from npuseal.trust.evidence import evidence_folder
 
 
 @click.command()

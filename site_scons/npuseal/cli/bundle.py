@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
+from npuseal.bundle.evidence import evidence_folder, is_claim_unbacked
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.options import PATH
 from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
-from npuseal.trust.evidence import evidence_folder, is_claim_unbacked
 
 
 @click.command()

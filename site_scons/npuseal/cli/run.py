@@ -6,6 +6,7 @@ from typing import get_args
 
 import click
 
+from npuseal.bundle.evidence import Mode
 from npuseal.cli import json_option, print_json
 from npuseal.cli.options import PATH, prefix_option, sandbox_option
 from npuseal.errors import InputError
@@ -13,7 +14,6 @@ from npuseal.execution.run import STANDARD_STREAM, Replayed, RunRequest, run_bun
 from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.project import Project
 from npuseal.text import format_facts, printable
-from npuseal.trust.evidence import Mode
 
 
 @click.command()

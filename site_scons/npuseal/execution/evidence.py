@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npuseal import files
+from npuseal.bundle.evidence import Evidence, evidence_folder
 from npuseal.errors import InputError
 from npuseal.schema import parse_json, sha256
 from npuseal.text import MAX_TEXT_BYTES
-from npuseal.trust.evidence import Evidence, evidence_folder
 
 if TYPE_CHECKING:
     from npuseal.bundle.seal import Bundle

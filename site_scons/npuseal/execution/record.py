@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from npuseal.bundle.evidence import Evidence, Mode
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError, NpusealError
 from npuseal.execution.evidence import now, write_evidence
 from npuseal.execution.modes import Modes, Result
 from npuseal.execution.vendor import WrongResultsError
-from npuseal.trust.evidence import Evidence, Mode
 
 NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing about hardware"
 

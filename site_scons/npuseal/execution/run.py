@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from npuseal import files
+from npuseal.bundle.evidence import Evidence, Mode, evidence_folder
 from npuseal.bundle.libraries import sealed_target
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError
@@ -20,7 +21,6 @@ from npuseal.execution.spool import Spool, frames_in_chunk
 from npuseal.execution.vendor import LoggingDevice, WrongResultsError
 from npuseal.graph.model import Graph
 from npuseal.project import Project
-from npuseal.trust.evidence import Evidence, Mode, evidence_folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuseal import files
+from npuseal.bundle.evidence import Evidence, evidence_folder, require_evidence
 from npuseal.bundle.verify import Verified
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import evidence_by_hash
@@ -17,7 +18,6 @@ from npuseal.text import MAX_TEXT_BYTES
 from npuseal.trust import Approval, approval_path
 from npuseal.trust.approval import sign, unchecked_claim
 from npuseal.trust.envelope import parse_envelope
-from npuseal.trust.evidence import Evidence, evidence_folder, require_evidence
 
 logger = logging.getLogger(__name__)
 

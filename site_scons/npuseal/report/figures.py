@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, ValidationError
 
+from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import Bundle
 from npuseal.bundle.verify import Verified
 from npuseal.execution.readings import SERIES
@@ -17,7 +18,6 @@ from npuseal.policy.report import Result
 from npuseal.policy.rule import Rule
 from npuseal.policy.rules import RULES
 from npuseal.schema import Model
-from npuseal.trust.evidence import Evidence
 
 MAX_VECTORS = 16  # of more, those with the largest errors are listed
 KINDS = {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.analysis.evaluation import Evaluation
+from npuseal.bundle.evidence import Evidence, evidence_folder
 from npuseal.bundle.seal import Bundle, open_bundle
 from npuseal.bundle.verify import Verified, verify
 from npuseal.errors import RefusedError
@@ -12,7 +13,6 @@ from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
 from npuseal.publish.approve import approval_grounds
 from npuseal.schema import validate
-from npuseal.trust.evidence import Evidence, evidence_folder
 
 
 @dataclass(frozen=True)
