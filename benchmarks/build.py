@@ -26,19 +26,12 @@ nodes:
 outputs: [y0, y1, y2, y3, y4]
 tolerance: 1
 """
-
-
-# Each node has weights of its own, so that the vendor can merge nothing.
 CHAIN = """
 inputs:
-  t0: {dtype: uint8, shape: [1, 4, 4, 4], scale: 0.05, zero_point: 128}
-constants:
-{% for i in range(param("nodes", 1)) %}
-  w{{ i }}: {file: w{{ i }}.npy, scale: 0.01, zero_point: 128}
-{% endfor %}
+  t0: {dtype: uint8, shape: [16], scale: 0.05, zero_point: 128}
 nodes:
 {% for i in range(param("nodes", 1)) %}
-  - {op: Conv, inputs: [t{{ i }}, w{{ i }}], outputs: {t{{ i + 1 }}: {dtype: uint8, scale: 0.05, zero_point: 128}}}
+  - {op: Neg, inputs: [t{{ i }}], outputs: {t{{ i + 1 }}: {dtype: uint8, scale: 0.05, zero_point: 128}}}
 {% endfor %}
 outputs: [t{{ param("nodes", 1) }}]
 """
@@ -93,8 +86,6 @@ def nodes(project: Path) -> None:
 
     def seconds(count: int) -> tuple[float, float]:
         """Ours, and the vendor's."""
-        for index in range(count):
-            np.save(folder / f"w{index}.npy", np.uint8(128 + 100 * np.roll(np.eye(4), index, 0)).reshape(4, 4, 1, 1))
         shutil.rmtree(project / "build", ignore_errors=True)
         whole = once(["scons", "-j1", "graph=chain", f"param.nodes={count}"], project).seconds
         vendor, reached = 0.0, 0.0
