@@ -8,6 +8,7 @@ from typing import Any
 from npuseal.errors import InputError
 
 MAX_TEXT_BYTES = 16 << 20
+MAX_LABEL_WIDTH = 48
 # Graphs and targets give their names to files and folders.
 NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
@@ -48,9 +49,9 @@ def shorten(text: str, length: int) -> str:
 
 
 def format_facts(title: str, facts: dict[str, str]) -> str:
-    """A fact of several lines has its label on each."""
-    width = max(map(len, facts), default=0) + 2
-    lines = [f"  {label:{width}}{line}" for label, text in facts.items() for line in text.split("\n")]
+    """A fact of several lines has its label on each. A long label, such as a tensor's name, widens no other line."""
+    width = max((len(label) for label in facts if len(label) <= MAX_LABEL_WIDTH), default=0)
+    lines = [f"  {label:{width}}  {line}" for label, text in facts.items() for line in text.split("\n")]
     return printable("\n".join([title, *lines]))
 
 
