@@ -5,7 +5,7 @@ import re
 import pytest
 
 from bundles import DEFAULTS, flipped
-from cases import CASES
+from cases import CASES, MANY_AXES
 from npuseal.errors import InputError
 from npuseal.graph.ops import OPERATIONS
 from npuseal.policy import Subject, check
@@ -95,6 +95,14 @@ def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build)
     sketch = Sketch()
     comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")
     assert (comparison.differing, rules.count("unmodelled")) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MANY_AXES)
+def test_a_node_may_have_five_or_six_axes(context, case):
+    sketch = Sketch()
+    comparison, rules = simulate(context, sketch.graph(MANY_AXES[case](sketch)), "imx8mp")
+    assert comparison.largest_error <= ("unmodelled" in rules)
 
 
 def test_a_made_up_vector_that_overflows_float16_is_left_out(context):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cases import MANY_AXES
 from npuseal.errors import RefusedError
 from npuseal.graph import passes
 from npuseal.graph.oracle import Oracle
@@ -80,6 +81,23 @@ def test_no_transpose_is_left_that_could_be_cancelled(build, ops):
     assert run_passes(result) is result
     kept = [node for node in graph.nodes if node.op not in {"Transpose", "Reshape"}]
     assert {node.name for node in kept} <= {node.name for node in result.nodes}
+
+
+@pytest.mark.parametrize("case", MANY_AXES)
+def test_only_reshapes_are_left_with_more_than_four_axes(case):
+    sketch = Sketch()
+    graph = sketch.graph(MANY_AXES[case](sketch))
+    result = rewritten(graph)
+    (node,) = (each for each in result.nodes if each.op != "Reshape")
+    assert node.name == graph.nodes[0].name
+    assert max(len(each.shape) for each in result.select(node.inputs + node.outputs)) <= 4
+    assert run_passes(result) is result
+
+
+def test_axes_that_cannot_be_joined_stay():
+    sketch = Sketch()
+    graph = sketch.graph(sketch.node("Tile", x := sketch.input(2, 2, 2, 2, 2), like=x, repeats=[2, 1, 2, 1, 2]))
+    assert run_passes(graph) is graph
 
 
 def test_a_node_that_moves_before_a_transpose_keeps_the_name_of_its_result():

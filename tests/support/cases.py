@@ -65,6 +65,31 @@ def moved(s, op, **attributes):
     return s.node(op, x := s.input(2, 3, 4, 5), like=x, **attributes)
 
 
+def many_axes(shape):
+    """What the vendor gets wrong or refuses, unless the axes are folded."""
+    rest = [0] * (len(shape) - 3)
+
+    def case(op, **attributes):
+        return lambda s: s.node(op, x := s.input(*shape), like=x, **attributes)
+
+    return {
+        "Sigmoid": lambda s: s.node("Sigmoid", s.input(*shape)),
+        "Gather": case("Gather", axis=-1, indices=[3, 0, 0, 2, 1]),
+        "Tile": case("Tile", repeats=[1, 2, *[1] * len(rest), 2]),
+        "Pad": case("Pad", pads=[1, 0, 1, *rest, 0, 0, 0, *rest]),
+        "Pad-reflect": case("Pad", pads=[0, 1, *rest, 2, 0, 0, *rest, 0], mode="reflect"),
+        "Slice": case("Slice", starts=[1, 1], ends=[3, 4], axes=[1, -1]),
+        "Split": lambda s: s.split(s.input(*shape), axis=1, split=[1, 2]),
+        "Concat": lambda s: s.node("Concat", x := s.input(*shape), s.constant(*shape), like=x, axis=1),
+        "ReduceMean": case("ReduceMean", axes=[1], keepdims=0),
+    }
+
+
+MANY_AXES = {
+    f"{name}-{'x'.join(map(str, shape))}": build
+    for shape in ((1, 3, 1, 1, 4), (2, 3, 2, 2, 3, 4))
+    for name, build in many_axes(shape).items()
+}
 CASES = {
     **{op: lambda s, op=op: s.node(op, s.input(2, 150)) for op in ("Erf", "Sigmoid", "Tanh", "Relu")},
     "LeakyRelu": lambda s: s.node("LeakyRelu", s.input(300), alpha=0.2),
@@ -120,6 +145,7 @@ CASES = {
     },
     "Tile": lambda s: moved(s, "Tile", repeats=[1, 2, 1, 3]),
     "Gather": lambda s: moved(s, "Gather", axis=2, indices=[3, 0, 0, -2, 1]),
+    "Gather-last": lambda s: moved(s, "Gather", axis=-1, indices=[3, 0, 0, -2, 1, 4]),
     "DepthToSpace": lambda s: s.node("DepthToSpace", x := s.input(1, 8, 3, 5), like=x, blocksize=2),
     "DepthToSpace-CRD": lambda s: s.node("DepthToSpace", x := s.input(1, 18, 3, 5), like=x, blocksize=3, mode="CRD"),
     "SpaceToDepth": lambda s: s.node("SpaceToDepth", x := s.input(1, 3, 4, 6), like=x, blocksize=2),

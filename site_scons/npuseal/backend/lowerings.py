@@ -244,7 +244,12 @@ def _tile(op: resampling.Tile, plan: PlanBuilder, outputs: list[Tensor], x: Tens
 def _gather(op: resampling.Gather, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
     places = (np.array(op.indices) % x.shape[op.axis]).astype(np.int32)
     indices = Tensor(name="", shape=places.shape, dtype="int32").holding(places)
-    plan.add(kernels.gather, [x, indices], outputs, axis=vendor_axis(op.axis, len(x.shape)))
+    axis, shape = op.axis % len(x.shape), outputs[0].shape
+    if axis == len(shape) - 1:  # the vendor's kernel for the last axis does not compile
+        x, shape = _reshaped(plan, x, (x.size // x.shape[-1], x.shape[-1], 1)), (math.prod(shape[:-1]), shape[-1], 1)
+        axis = 1
+    with _shaped(plan, outputs[0], shape) as result:
+        plan.add(kernels.gather, [x, indices], [result], axis=vendor_axis(axis, len(shape)))
 
 
 @lowering.register

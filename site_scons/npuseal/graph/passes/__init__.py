@@ -7,8 +7,9 @@ from npuseal.errors import RefusedError
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Graph
 from npuseal.graph.passes.activations import remove_redundant_activations
+from npuseal.graph.passes.axes import fold_axes
 from npuseal.graph.passes.biases import add_zero_biases
-from npuseal.graph.passes.reshapes import merge_reshapes, squeeze_slices
+from npuseal.graph.passes.reshapes import merge_reshapes
 from npuseal.graph.passes.transposed_convolutions import expand_transposed_convolutions
 from npuseal.graph.passes.transposes import cancel_transposes, fold_transposes_into_weights
 from npuseal.graph.validate import validate
@@ -19,10 +20,10 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     remove_redundant_activations,
     expand_transposed_convolutions,
     add_zero_biases,
-    squeeze_slices,
     merge_reshapes,  # a Reshape that does nothing would keep two Transposes apart
     cancel_transposes,
     fold_transposes_into_weights,
+    fold_axes,
     merge_reshapes,
 )
 

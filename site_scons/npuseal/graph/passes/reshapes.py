@@ -1,8 +1,7 @@
 """Changes of shape that leave every byte where it is."""
 
 from npuseal.graph.model import Graph, Node
-from npuseal.graph.ops import operation_of
-from npuseal.graph.ops.layout import Reshape, Slice
+from npuseal.graph.ops.layout import Reshape
 from npuseal.graph.passes.rewriter import Rewriter
 from npuseal.graph.passes.transposes import moves_data, plain_permutation
 
@@ -23,25 +22,6 @@ def merge_reshapes(graph: Graph) -> Graph:
             rewriter.keep(node)
         else:
             rewriter.add(Reshape.to(result.shape), [source], node.outputs, node.name)
-    return rewriter.finish()
-
-
-def squeeze_slices(graph: Graph) -> Graph:
-    """Drop the axes of size 1 around a Slice that has more than four: next to those, the vendor gives wrong values."""
-    rewriter = Rewriter(graph)
-    for node in graph.nodes:
-        x, y, operation = graph.by_name[node.inputs[0]], graph.by_name[node.outputs[0]], operation_of(node)
-        if not isinstance(operation, Slice) or len(x.shape) <= 4 or 1 not in x.shape or x.size == 1:
-            rewriter.keep(node)
-            continue
-        shape = tuple(size for size in x.shape if size > 1)
-        ranges = [each for each, size in zip(operation.ranges(x.shape), x.shape, strict=True) if size > 1]
-        starts, ends, steps = zip(*((each.start, each.stop, each.step) for each in ranges), strict=True)
-        whole = rewriter.define(x, "squeezed", shape=shape)
-        part = rewriter.define(y, "squeezed", shape=tuple(map(len, ranges)))
-        rewriter.add(Reshape.to(shape), [x.name], [whole])
-        rewriter.add(Slice(starts=starts, ends=ends, steps=steps), [whole], [part], node.name)
-        rewriter.add(Reshape.to(y.shape), [part], node.outputs)
     return rewriter.finish()
 
 
