@@ -52,6 +52,13 @@ def to_npuseal_error(failure: NpusealError | OSError) -> NpusealError:
     return failure if isinstance(failure, NpusealError) else InputError(str(failure))
 
 
+def require_uncompressed(data: bytes | memoryview, source: str, expected: str) -> None:
+    for magic, tool in {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}.items():
+        if data[: len(magic)] == magic:
+            found = f"expected {expected}, found a file that is compressed with {tool}"
+            raise InputError(f"{source}: {found}", f"Unpack it with `{tool} -d`.")
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     choices = sorted(valid)
     guess = "".join(f"Did you mean {match}? " for match in get_close_matches(name, choices, n=1))

@@ -94,7 +94,7 @@ class Project:
         if existing := [name for name in contents if (folder / name).exists()]:
             raise InputError(f"{folder} already has {' and '.join(existing)}", "Choose another folder.")
         if not (folder / ".gitignore").exists():
-            contents[".gitignore"] = b"/build/\n/dist/\n*.key\n"
+            contents[".gitignore"] = b"/build/\n/dist/\n/.sconsign.dblite\n*.key\n"
         for name, content in contents.items():
             files.write(folder / name, content)
         return cls(folder.absolute())

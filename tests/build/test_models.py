@@ -1,5 +1,6 @@
 """`scons model=`: from a model's file to a sealed bundle."""
 
+import gzip
 import os
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def test_a_float_model_needs_samples_and_is_built_again_when_they_change(project
         (["model=missing.tflite"], "missing.tflite"),
         (["model=cut.tflite"], "The file is damaged or cut short"),
         (["model=pointer.tflite"], "git lfs pull"),
+        (["model=net.tflite.gz"], "Unpack it with `gzip -d`"),
         (["model=SConstruct"], "expected a TFLite or ONNX model"),
         (["graph=erf_mask", "calibrate=a.npz"], "calibrate= goes with model="),
         (["model=cut.tflite", "param.bins=3"], "A model has no parameters"),
@@ -88,6 +90,7 @@ def test_a_float_model_needs_samples_and_is_built_again_when_they_change(project
 )
 def test_a_wrong_model_or_argument_is_explained(project, arguments, message):
     project.write("cut.tflite", small_classifier()[:600])
+    project.write("net.tflite.gz", gzip.compress(small_classifier()))
     project.write("pointer.tflite", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
     assert message in project.scons(*arguments, status=2).stderr
 

@@ -101,6 +101,7 @@ def test_a_replay_refuses_anything_else(change, message):
         ("x.npy", npy(np.full(481, np.nan)), "expected finite numbers"),
         ("-", npy(X.T), "expected shape"),
         ("x.npy", npy(np.tile(X, (999, 1)))[:-481], "bytes of data follow"),
+        ("x.npy", npy(np.zeros((0, 481), np.uint8)), "found an empty uint8"),
         ("x.CSV", b"1," * 240 + b"1", "found text"),
         ("x", b"a,b\r\n" + b"1," * 237 + b"1\n", "found text"),
         ("-", b"RIFF....WAVE".ljust(481), "found a WAV file"),
@@ -148,6 +149,11 @@ def test_several_outputs_go_in_an_npz():
     assert graph.pack(graph.outputs, np.load(io.BytesIO(written))) == outputs
     with pytest.raises(InputError, match="holds one tensor"):
         encode_outputs(graph, Spool(), "y.npy")
+
+
+def test_raw_frames_under_the_name_of_a_text_are_warned_of(caplog):
+    assert list(encode_outputs(graph_from(), Spool([X.tobytes()]), "y.CSV")) == [X.tobytes()]
+    assert "y.CSV gets raw frames, not text" in caplog.text
 
 
 def test_wrong_values_are_recorded_and_stop_approval(built, context, project):

@@ -2,9 +2,10 @@
 
 import sys
 
+import numpy as np
 import pytest
 
-from graphs import ERF_MASK
+from graphs import ERF_MASK, npy
 from npuseal.project import Project
 from npuseal.tools import Tool, require
 from projects import stages_run
@@ -68,6 +69,57 @@ def test_a_graph_may_lie_beside_an_sconscript_in_a_variant_folder(project):
     assert "Sealed dist/mask-sim.tar" in project.scons().stdout
 
 
+GAIN = """
+inputs: {x: {dtype: uint8, shape: [4], scale: 0.1, zero_point: 128}}
+constants: {w: {file: w.npy, scale: 0.1, zero_point: 128}}
+nodes: [{op: Add, inputs: [x, w], outputs: {y: {dtype: uint8, scale: 0.2, zero_point: 128}}}]
+outputs: [y]
+"""
+
+
+@pytest.mark.parametrize(("graph", "duplicate"), [("Dir('graphs/gain')", True), ("'gain'", False)])
+def test_what_a_rule_makes_in_a_variant_folder_replaces_an_old_source(project, graph, duplicate):
+    project.write("graphs/gain/graph.yaml.j2", GAIN)
+    project.write("graphs/gain/w.npy", npy(np.zeros(4, np.uint8)))
+    project.write("page.html", "old")
+    project.write(
+        "SConscript",
+        f"""Import("env")
+Default(env.NpuReport("page.html", env.NpuBundle(graph={graph})))
+env.Command("graphs/gain/w.npy", "#trained.npy", Copy("$TARGET", "$SOURCE"))
+""",
+    )
+    project.write("SConstruct", f"{START}SConscript('SConscript', 'env', variant_dir='out', duplicate={duplicate})\n")
+    for code in (130, 140):
+        project.write("trained.npy", npy(np.full(4, code, np.uint8)))
+        project.scons()
+        assert set(Project(project.root).verified(project.bundle("gain")).bundle.graph.by_name["w"].codes) == {code}
+        assert project.digest("gain") in (project / "out/page.html").read_text()
+    assert stages_run(project.scons()) == []
+
+
+def test_a_model_that_is_made_in_a_variant_folder_may_be_named_as_text(project):
+    project.write("audio/net.tflite", b"an old one")
+    project.write("trained.bin", b"no model")
+    rules = """env.Command("net.tflite", "#trained.bin", Copy("$TARGET", "$SOURCE"))
+Default(env.NpuBundle(model="net.tflite"))"""
+    project.write("audio/SConscript", f"Import('env')\n{rules}\n")
+    project.write("SConstruct", f"{START}SConscript('audio/SConscript', exports='env', variant_dir='out')\n")
+    assert "out/net.tflite: expected a TFLite model" in project.scons(status=2).stderr
+
+
+def test_cleaning_everything_removes_a_models_bundle_too(project):
+    project.write("net.tflite", small_classifier())
+    project.write("dist/theirs-sim.tar", b"not built here")
+    project.scons("model=net.tflite")
+    project.scons("-c", "graph=erf_mask")
+    project.scons("-c", "target=imx8mp")
+    assert project.bundle("net").exists()
+    project.scons("-c")
+    assert [path.name for path in (project / "dist").glob("*.tar")] == ["theirs-sim.tar"]
+    assert not (project / "build/sim/net").exists()
+
+
 def test_publishing_waits_for_the_image_and_needs_an_approval(rebuilt):
     rebuilt.write(
         "SConstruct",
@@ -90,6 +142,9 @@ env.NpuPublish("ship", env.NpuBundle(graph="erf_mask"), image=image)
         ("env.NpuBundle()", "expected either graph= or model="),
         ("env.NpuBundle(graph='erf_mask', target=['sim', 'imx8mp'])", "expected one target"),
         ("env.NpuBundle(graph='erf_mask', tagret='sim')", "unknown argument 'tagret'"),
+        ("env.NpuBundle(graph='erf_mask', param={'bins': 3})", "Did you mean params?"),
+        ("env.NpuBundle(graph='erf_mask', params='bins=3')", "expected a dictionary"),
+        ("env.NpuReport('page.html', ['a.tar', 'b.tar'])", "expected one file, found ['a.tar', 'b.tar']"),
         ("env.NpuBundle(graph='erf_msak')", "erf_mask"),
         ("env.NpuBundle(graph='erf_mask', name='../up')", "a graph's name"),
         ("[env.NpuBundle(graph='erf_mask', tolerance=n) for n in (0, 1)]", "asked for twice"),

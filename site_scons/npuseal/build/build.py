@@ -34,6 +34,7 @@ class Build:
     graph_name: str
     variant: str = ""  # tells apart the builds of one graph with different parameters
     source_folder: Path | None = None  # if it is not the graph's own
+    generated: tuple[tuple[Path, Path], ...] = ()  # files of that folder, and where in a variant folder each is made
 
     @property
     def folder(self) -> Path:

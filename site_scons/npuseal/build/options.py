@@ -135,7 +135,7 @@ def parse_options(
 
 
 def describe_options(project: Project) -> str:
-    lines = [f"  {f'{key}={value}':28}{meaning}" for key, (value, meaning) in ARGUMENTS.items()]
+    lines = [f"  {f'{key}={value}':34}{meaning}" for key, (value, meaning) in ARGUMENTS.items()]
     lists = {"Graphs": project.graphs(), "Targets": project.targets(), "Limits": LIMITS}
     lines += ["", *(f"{title}: {', '.join(names)}" for title, names in lists.items())]
     return "\n".join(

@@ -26,12 +26,12 @@ def read_source(build: Build) -> tuple[Graph, Vectors, list[str]]:
         )
         graph, notes = _as_asked(imported.graph, options)
         return graph, all_vectors(graph, "", imported.vectors.items()), [*imported.notes, *notes]
-    project, folder = build.project, build.graph_folder
+    project, folder, generated = build.project, build.graph_folder, dict(build.generated)
     if not folder.is_dir():
         raise unknown("graph", folder.name, project.graphs())
-    loaded = load_graph(project, build.graph_name, options.parameters, options.graphs, folder)
+    loaded = load_graph(project, build.graph_name, options.parameters, options.graphs, folder, generated)
     graph, notes = _as_asked(run_passes(loaded), options)
-    return graph, load_vectors(project, graph, folder), notes
+    return graph, load_vectors(project, graph, folder, generated), notes
 
 
 def _as_asked(graph: Graph, options: Options) -> tuple[Graph, list[str]]:

@@ -38,7 +38,9 @@ def source(build: Build, under: Lister) -> Sources:
         named = {f"data/{name}": model.parent / name for name in _external_data(model)}
         named |= _given(model=model, samples=options.calibrate)
         return Sources((overrides, options.method, options.shapes, options.state), named)
-    return Sources((overrides, options.parameters), _folder("graph", build.graph_folder, under))
+    folder = build.graph_folder
+    generated = {f"graph/{path.relative_to(folder)}": made for path, made in build.generated}
+    return Sources((overrides, options.parameters), _folder("graph", folder, under) | generated)
 
 
 def target(build: Build, _: Lister) -> Sources:

@@ -4,14 +4,13 @@ import re
 import tarfile
 from collections.abc import Iterator, Mapping
 
-from npuseal.errors import InputError, RefusedError
+from npuseal.errors import InputError, RefusedError, require_uncompressed
 from npuseal.schema import Bytes
 
 BLOCK = 512
 END = bytes(2 * BLOCK)
 MAX_MEMBERS = 1000
 MEMBER_NAME = re.compile(r"(?=.{1,100}$)\w[\w.+-]*(/\w[\w.+-]*)?", re.ASCII)
-COMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 ALTERED = "The file was changed after it was sealed. Build it again, or get a fresh copy."
 
 
@@ -28,10 +27,7 @@ def pack(members: Mapping[str, Bytes]) -> Iterator[Bytes]:
 def unpack(data: Bytes, source: str) -> dict[str, memoryview]:
     """Views into `data`, in its order. Each header is encoded again, and must come out the same."""
     view = memoryview(data)
-    for magic, tool in COMPRESSORS.items():
-        if view[: len(magic)] == magic:
-            found = f"expected a bundle, found a file that is compressed with {tool}"
-            raise InputError(f"{source}: {found}", f"Unpack it with `{tool} -d`: its digest is that of the plain tar.")
+    require_uncompressed(view, source, "a bundle")
     if bytes(view[:14]) != b"manifest.json\0" and bytes(view[257:262]) != b"ustar":
         raise InputError(
             f"{source}: expected a bundle, found a file that is no tar", "`scons` writes bundles to dist/."

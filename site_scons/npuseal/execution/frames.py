@@ -96,6 +96,8 @@ def encode_outputs(graph: Graph, outputs: Spool, name: str, *, as_floats: bool =
 
     if suffix == ".npz":
         return iter([format_npz(arrays(outputs.whole()))])
+    if suffix in TEXT_SUFFIXES:
+        logger.warning("%s gets raw frames, not text. numpy.load reads a name that ends in .npy.", name)
     if suffix != ".npy":
         return outputs.chunks()
     y, header = graph.by_name[_only(graph.outputs, name)], io.BytesIO()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npuseal import files
-from npuseal.errors import InputError, RefusedError
+from npuseal.errors import InputError, RefusedError, require_uncompressed
 from npuseal.frontends import Method
 from npuseal.graph.arrays import format_npz, parse_npz
 from npuseal.graph.model import Arrays, Graph, Shape
@@ -125,7 +125,7 @@ def read_model(
     path: Path, shapes: Mapping[str, Shape] | None = None, kept: Sequence[str] = (), samples: Arrays | None = None
 ) -> "OnnxModel":
     """Sizes that the model leaves open are taken from `shapes`, or else from `samples` of its inputs."""
-    data = files.read(path)
+    require_uncompressed(data := files.read(path), str(path), "a model")
     if data.startswith(b"version https://"):
         raise InputError(f"{path}: expected a model, found a Git LFS pointer", "Fetch the file with `git lfs pull`.")
     # A file with TFLite's suffix that is no ONNX model either gets the TFLite reader's complaint.

@@ -54,6 +54,8 @@ def _header(data: bytes, source: str) -> tuple[Shape, bool, np.dtype[Any], int]:
 
 
 def _require_size(source: str, shape: Shape, dtype: np.dtype[Any], found: int) -> None:
+    if 0 in shape:
+        raise InputError(f"{source}: expected values, found an empty {dtype}{list(shape)}")
     if math.prod(shape) * dtype.itemsize != found or min(shape, default=1) < 1:
         raise InputError(f"{source}: its header says {dtype}{list(shape)}, but {found:,} bytes of data follow")
 

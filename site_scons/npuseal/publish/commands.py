@@ -98,7 +98,8 @@ def publish(
 
     if base is None:
         if not path.exists():
-            raise InputError(f"{path} does not exist", "For a new squashfs, name its root file system with --base DIR.")
+            hint = "npuseal adds to an image that you have. Only a squashfs can be new: `npuseal publish --base DIR`."
+            raise InputError(f"{path} does not exist", hint)
         return publish_into(path)
     if not base.is_dir() or path.exists():
         raise InputError(f"--base needs {base} to be a folder, and {path} not to exist yet")

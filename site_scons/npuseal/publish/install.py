@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import posixpath
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -70,8 +71,10 @@ class Publisher:
     ) -> tuple[list[str], list[NotChecked]]:
         """Returns the graphs that changed, and what could not be checked."""
         prefix = self.prefix
-        if len({each.approval.graph for each in bundles}) != len({each.approval.bundle for each in bundles}):
-            raise InputError("two of these bundles are for one graph", "Only one can be current; publish that one.")
+        counts = Counter({each.approval.bundle: each.approval.graph for each in bundles}.values())
+        if twice := [graph for graph, number in counts.items() if number > 1]:
+            hint = "Only one can be current. Publish that one, or build each under a name of its own."
+            raise InputError(f"two of these bundles are for one graph, {twice[0]}", hint)
         record = self._record_for(bundles, target)
         graphs, changed = dict(record.graphs), list[str]()
         changes: dict[str, Change] = {}

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from SCons import Script
+from SCons.Node import FS
 
 from npuseal.build.build import Build
 from npuseal.build.options import Options, describe_options, parse_options
@@ -27,7 +28,8 @@ def configure(arguments: Iterable[tuple[str, str]], own: Collection[str] = ()) -
         Script.Help(describe_options(project), append=True)
         return []
     with exiting():
-        options = _options(project, [(key, value) for key, value in arguments if key not in own])
+        given = [(key, value) for key, value in arguments if key not in own]
+        options = _options(project, given)
         if options.names:
             keep_records_in(session().take_build_folder())
         builds = [Build(project, options, target, name) for target in options.targets for name in options.names]
@@ -36,7 +38,16 @@ def configure(arguments: Iterable[tuple[str, str]], own: Collection[str] = ()) -
             session().environment.Default(bundle)
         if options.image:
             session().publish("publish", bundles, options)
+        if bundles and Script.GetOption("clean") and {"graph", "model"}.isdisjoint(dict(given)):
+            session().environment.Clean(bundles[0], _all_built(project, options))
     return bundles
+
+
+def _all_built(project: Project, options: Options) -> list[object]:
+    """Also what no graph's folder accounts for, such as a model's bundle."""
+    stamps = (each for target in options.targets for each in (project.root / "build" / target).glob("*/stamps"))
+    builds = [Build(project, options, each.parent.parent.name, each.parent.name) for each in stamps]
+    return [FS.get_default_fs().Entry(str(path)) for build in builds for path in (build.folder, build.bundle)]
 
 
 def _options(project: Project, arguments: list[tuple[str, str]]) -> Options:

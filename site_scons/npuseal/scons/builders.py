@@ -11,14 +11,16 @@ from SCons.Node import FS
 from SCons.Util import flatten
 
 from npuseal.build.build import Build
-from npuseal.build.options import Options, parse_options
-from npuseal.errors import InputError
+from npuseal.build.options import ARGUMENTS, Options, parse_options
+from npuseal.errors import InputError, unknown
 from npuseal.project import Project
 from npuseal.scons.declare import Node, action_of, exiting, node_of, session
 from npuseal.text import require_name
 
 # A mapping stands for several arguments: params={"bins": 257} is param.bins=257.
 MAPPINGS = {"params": "param", "shapes": "shape", "state": "state", "limits": "limit", "mounts": "mount"}
+KEYWORDS = {"name", *MAPPINGS, *(key for key in ARGUMENTS if "." not in key)}
+SOURCES = {"model", "calibrate", "nbg"}  # a rule may make these, in a variant folder too
 
 
 def generate(env: Node) -> None:
@@ -47,14 +49,17 @@ def _bundle(_env: Node, *, graph: object = None, name: str | None = None, **sett
         require_name(own := name or options.names[0], "NpuBundle: a graph's name")
         options = replace(options, renamed=own) if options.model else options
         variant = "" if name else _variant(options)
-        return session().bundle(Build(project, options, options.targets[0], own, variant, folder))
+        twin = folder and (_in_variant_folder(folder) if is_named else Path(_node(graph).abspath))
+        build = Build(project, options, options.targets[0], own, variant, folder)
+        return session().bundle(build, None if twin == folder else twin)
 
 
 def _report(_env: Node, page: object, bundle: object) -> Node:
     """It is written whenever it is asked for, as it also shows the evidence of later runs."""
-    (source,), target, environment = flatten(bundle), node_of(_path(page)), session().environment
-    work = partial(_write_report, session().project, _path(source), Path(target.abspath))
-    environment.Command(target, node_of(_path(source)), action_of(work, f"report  {target}"))
+    with exiting():
+        source, target, environment = _path(bundle), node_of(Path(_node(page).abspath)), session().environment
+    work = partial(_write_report, session().project, source, Path(target.abspath))
+    environment.Command(target, node_of(source), action_of(work, f"report  {target}"))
     return environment.AlwaysBuild(target)[0]
 
 
@@ -70,7 +75,7 @@ def _publish(_env: Node, alias: str, bundles: object, *, image: object, **settin
 def _write_report(project: Project, bundle: Path, page: Path) -> str:
     from npuseal.report.page import write_report
 
-    return write_report(project, bundle, page).headline
+    return f"{project.show(page)}: {write_report(project, bundle, page).headline}"
 
 
 def _options(project: Project, settings: Mapping[str, object], graphs: tuple[str, ...] = ()) -> Options:
@@ -79,10 +84,16 @@ def _options(project: Project, settings: Mapping[str, object], graphs: tuple[str
 
 def _arguments(settings: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping) and key in MAPPINGS:
+        if key not in KEYWORDS and "." not in key:
+            raise unknown("argument", key, KEYWORDS)
+        if value is None or value == "":
+            continue
+        if key not in MAPPINGS:
+            yield key, str(_path(value)) if key in SOURCES else _text(value)
+        elif isinstance(value, Mapping):
             yield from ((f"{MAPPINGS[key]}.{inner}", _text(each)) for inner, each in value.items())
-        elif value is not None:
-            yield key, _text(value)
+        else:
+            raise InputError(f"{key}=: expected a dictionary, found {value!r}")
 
 
 def _text(value: object) -> str:
@@ -91,10 +102,22 @@ def _text(value: object) -> str:
     return ",".join(str(_path(each) if isinstance(each, FS.Base) or str(each)[:1] == "#" else each) for each in parts)
 
 
+def _node(value: object) -> Node:
+    if len(nodes := flatten(value)) != 1:
+        raise InputError(f"expected one file, found {[str(each) for each in nodes]}", "Make one call for each.")
+    return nodes[0] if isinstance(nodes[0], FS.Base) else FS.get_default_fs().Entry(str(Path(nodes[0]).expanduser()))
+
+
+def _in_variant_folder(path: Path) -> Path:
+    """Where a rule of the SConscript that is being read would make it."""
+    here = FS.get_default_fs().getcwd()
+    source = here.srcnode().abspath
+    return Path(here.abspath, path.relative_to(source)) if path.is_relative_to(source) else path
+
+
 def _path(value: object) -> Path:
     """A source is read where it is, and never from a copy in a variant folder."""
-    (node,) = flatten(value)
-    node = node if isinstance(node, FS.Base) else FS.get_default_fs().Entry(str(node))
+    node = _node(value)
     is_made = node.has_explicit_builder() or not node.srcnode().exists()
     return Path(node.abspath if is_made else node.srcnode().abspath)
 

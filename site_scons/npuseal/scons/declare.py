@@ -83,7 +83,8 @@ class Session:
                     require(tool)  # refuses one that was altered, even if there is nothing to build
         return folder
 
-    def bundle(self, build: Build) -> Node:
+    def bundle(self, build: Build, variant_folder: Path | None = None) -> Node:
+        """`variant_folder` is where rules make files for the graph's folder, if they do not write into that."""
         self.take_build_folder()
         bundle = node_of(build.bundle)
         if (earlier := self._builds.setdefault(build.bundle, build)) is not build:
@@ -96,7 +97,7 @@ class Session:
 
             self._run = start_workers(Script.GetOption("num_jobs"))
         for stage in stages_of(build):
-            _Declared(Step(build, stage), self).declare()
+            _Declared(Step(build, stage), self, variant_folder).declare()
         self.environment.Precious(bundle)  # a failed build leaves the last good bundle as it was
         self.environment.Clean(bundle, FS.get_default_fs().Dir(str(build.folder)))
         return bundle
@@ -142,12 +143,12 @@ class _Action:
 class _Declared:
     """A step as SCons sees it. Its inputs are hashed once they are built, just before SCons asks about it."""
 
-    def __init__(self, step: Step, owner: Session) -> None:
-        self.step, self.owner = step, owner
+    def __init__(self, step: Step, owner: Session, variant_folder: Path | None) -> None:
+        self.declared, self.owner, self.variant_folder = step, owner, variant_folder
         self._is_current: bool | None = None
 
     def declare(self) -> None:
-        step, build, stage = self.step, self.step.build, self.step.stage
+        step, build, stage = self.declared, self.declared.build, self.declared.stage
         environment = self.owner.environment.Clone()
         environment.Decider(self.has_changed)
         environment.CacheDir(None)
@@ -168,6 +169,15 @@ class _Declared:
         environment.Requires(writes, [node_of(path) for path in step.paths(stage.after)])
         if build.options.verbosity > 1 and stage.label in {"graph", "plan"}:  # they print only when they run
             environment.AlwaysBuild(writes)
+
+    @cached_property
+    def step(self) -> Step:
+        """Once every rule is known."""
+        build, folder = self.declared.build, self.variant_folder
+        if folder is None:
+            return self.declared
+        generated = tuple((build.graph_folder / path.relative_to(folder), path) for path in _targets_under(folder))
+        return replace(self.declared, build=replace(build, generated=generated))
 
     def scan(self, node: Node, *_: object) -> list[Node]:
         """SCons asks once every rule is known, so those that make a source are found wherever they are declared."""
@@ -206,13 +216,17 @@ def _as_build_error() -> Iterator[None]:
 
 
 def _files_and_targets(folder: Path) -> list[Path]:
-    found, waiting = set(files_under(folder)), [FS.get_default_fs().Dir(str(folder))]
+    return sorted({*files_under(folder), *_targets_under(folder)})
+
+
+def _targets_under(folder: Path) -> list[Path]:
+    found, waiting = [], [FS.get_default_fs().Dir(str(folder))]
     while waiting:
         for name, node in waiting.pop().entries.items():
             if isinstance(node, FS.Dir):
                 waiting += [] if name.startswith(".") else [node]
             elif node.has_builder():
-                found.add(Path(node.abspath))
+                found.append(Path(node.abspath))
     return sorted(found)
 
 
