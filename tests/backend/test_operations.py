@@ -90,7 +90,21 @@ def shuffled_halves(s):
     return kept, s.node("Conv", s.node("Reshape", other, like=x, shape=[1, 6, 4, 5]), s.constant(6, 6, 1, 1))
 
 
-@pytest.mark.parametrize("build", [reshaped_into_concat, delay_line, padded_residual, shuffled_halves])
+def reshaped_piece(s):
+    whole = s.node("Tanh", s.input(1, 16, 1, 33))
+    first, second = s.split(whole, axis=1, split=[8, 8])
+    return first, s.node("Add", s.node("Reshape", second, like=whole, shape=[1, 8, 33]), s.input(1, 8, 33))
+
+
+def reshaped_slice(s):
+    whole = s.node("Tanh", s.input(1, 16, 1, 33))
+    half = s.node("Slice", whole, like=whole, starts=[8], ends=[16], axes=[1])
+    return s.node("Add", s.node("Reshape", half, like=whole, shape=[1, 8, 33]), s.input(1, 8, 33))
+
+
+@pytest.mark.parametrize(
+    "build", [reshaped_into_concat, delay_line, padded_residual, shuffled_halves, reshaped_piece, reshaped_slice]
+)
 def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build):
     sketch = Sketch()
     comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")

@@ -311,6 +311,9 @@ def _shaped(plan: PlanBuilder, output: Tensor, shape: Shape) -> Iterator[Tensor]
 
 
 def _add_reshape(plan: PlanBuilder, source: Tensor, result: Tensor) -> None:
+    """The vendor makes a view of a view wrongly, so a cut is copied first."""
+    if (step := plan.writer(source)) and step.kernel in {kernels.strided_slice.name, kernels.split.name}:
+        source = _copied(plan, source)
     plan.add(kernels.reshape, [source], [result], size=vendor_order(result.shape))
 
 
