@@ -70,12 +70,14 @@ def test_every_kind_of_bundle_is_verified_and_runs(release, graph):
     assert "passed on the vendor's simulator" in release.npuseal("run", release.bundle(graph), "qualify").stdout
 
 
+@pytest.mark.slow
 def test_every_kind_of_bundle_is_published_on_its_stored_approval(release):
     release.npuseal("image", "new", "fresh")
     release.npuseal("publish", *map(release.bundle, GRAPHS), "--image", "fresh")
     assert set(json.loads(release.npuseal("audit", "fresh", "--json").stdout)["record"]["graphs"]) == set(GRAPHS)
 
 
+@pytest.mark.slow
 def test_an_image_with_two_versions_passes_its_audit_and_rolls_back(release):
     assert f"{release.digest('table')} (2 published)" in release.npuseal("audit", "root").stdout
     assert release.digest("table-1") in release.npuseal("rollback", "table", "--image", "root").stdout

@@ -34,6 +34,7 @@ def empty_environment(folder):
     return folder / "bin"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_npuseal_builds_the_same_bundle(package, tmp_path, built):
     source, scripts = Folder.checkout(tmp_path / "source"), empty_environment(tmp_path / "venv")

@@ -41,6 +41,7 @@ def modelled(graph, rule="nn-product", target="sim"):
     return Reference(graph, Arithmetic(chip=DEFAULTS.target(target).arithmetic, units=units))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NPUSEAL_CHAINS", "10"))))
 def test_random_chains_and_residual_blocks_match_exactly(context, seed):
     graph = Chain(("uint8", "int8")[seed % 2], seed, has_shaders=seed % 3 == 0).graph()

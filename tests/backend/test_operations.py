@@ -18,7 +18,8 @@ UNMODELLED = (
     *("ArgMax", "Div", "Exp", "GRUCell", "LayerNormalization", "Log", "Max", "Min", "PRelu", "Pow", "Sqrt"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
 )
-SLOW = ("Div", "Log", "Pow", "Reduce", "Sqrt")  # their shaders take the vendor many seconds to compile
+# Their shaders take the vendor many seconds to compile.
+SLOW = ("ConvTranspose-1d", "Div", "Log", "MatMul-broadcast", "MaxPool-1d", "Pow", "Reduce", "Sqrt")
 
 
 def test_every_operation_has_a_case():
@@ -29,7 +30,7 @@ def test_every_operation_has_a_case():
     ("case", "dtype"),
     [
         *(pytest.param(case, "uint8", marks=[pytest.mark.slow] * case.startswith(SLOW)) for case in CASES),
-        *((case, dtype) for case in OTHER_TYPES for dtype in ("int8", "float16")),
+        *(pytest.param(case, dtype, marks=pytest.mark.slow) for case in OTHER_TYPES for dtype in ("int8", "float16")),
     ],
 )
 def test_the_simulator_agrees_with_both_references(context, case, dtype):
@@ -216,6 +217,7 @@ def test_weights_do_not_pass_through_source_text_and_policy_checks_each_byte(con
     assert failed(altered) == ["the constant 't1' differs from the graph's"]
 
 
+@pytest.mark.slow
 def test_every_shipped_graph_builds(project):
     assert project.scons("graph=all", "-j2").stdout.count("on the simulator, not on hardware") == 5
 

@@ -40,6 +40,7 @@ def test_the_sandbox_is_named_beside_the_bundle(built):
     assert (evidence.bundle, evidence.summary) == (built.digest(), dict.fromkeys(("a1", "a2", "qualify"), "bwrap"))
 
 
+@pytest.mark.slow
 def test_another_checkout_under_other_settings_gives_the_same_digest_and_notices_changes(built, tmp_path):
     checkout = Folder.checkout(tmp_path / "a checkout")
     settings = {"TZ": "Asia/Tokyo", "LC_ALL": "C", "PYTHONHASHSEED": "7", "CXXFLAGS": "-O0"}

@@ -173,6 +173,7 @@ def test_to_graph_writes_nothing_unless_all_is_well(project, name, data, status,
     assert mine.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_imported_bundle_has_no_compiler_and_goes_all_the_way_to_an_image(copy, built):
     path = copy.bundle("mask")
     bundle = verified(path.read_bytes()).bundle

@@ -30,6 +30,7 @@ def largest_error(project, bundle, data):
     return max(errors)
 
 
+@pytest.mark.slow
 def test_a_tflite_file_is_sealed_as_its_imported_graph_would_be(project):
     project.write("models/My model.v2.TFLITE", data := small_classifier())
     build = ["model=models/My model.v2.TFLITE", "target=imx8mp"]

@@ -66,6 +66,7 @@ def all_that_is_said(project):
     return [*said, ran["comparison"], sorted(ran["measurements"])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
 def test_no_such_change_affects_a_stored_bundle(later, release, tmp_path):
     today = unpacked(release, tmp_path / "today")
@@ -75,6 +76,7 @@ def test_no_such_change_affects_a_stored_bundle(later, release, tmp_path):
     assert all_that_is_said(changed) == said
 
 
+@pytest.mark.slow
 def test_the_changes_do_affect_a_new_bundle(later, tmp_path):
     project = unpacked(RELEASES[-1], tmp_path)
     stored = {name: open_bundle(project.bundle(name).read_bytes(), name) for name in ("windows", "table")}

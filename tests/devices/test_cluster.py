@@ -79,6 +79,7 @@ def workers_of(project):
     return [records[name]["worker"] for name in ("a1", "a2")]
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_local_digest_and_get_each_input_once(project, built, tmp_path):
     with started(tmp_path) as cluster:
         cluster.scons(project, "graph=erf_mask")

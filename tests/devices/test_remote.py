@@ -215,6 +215,7 @@ def test_a_lost_connection_is_recorded_and_nothing_reconnects(bench, url):
     assert "/tmp/npuseal-work exists" in bench.fails(script(COUNT), other)["error"]
 
 
+@pytest.mark.slow
 @every
 def test_a_hang_ends_at_the_wall_time_limit_with_the_program_gone(bench, url):
     text = f"{COUNT}echo $$; trap '' HUP TERM; exec sleep 600"
@@ -355,6 +356,7 @@ def nbg(bundle):
         return archive.extractfile("graph.nb").read()
 
 
+@pytest.mark.slow
 @both
 def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, project, built, url):
     folder = standin.folder(project)

@@ -98,6 +98,7 @@ def test_the_rust_example_builds_without_a_warning_and_runs(published, gcc, run,
     assert run(tmp_path / target / "debug/erf-mask") == "96 gives 20 on the NPU\n160 gives 236 on the NPU\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runtime", "needed"), [("timvx", "libtim-vx.so"), ("openvx", "libOpenVX.so.1")])
 def test_an_image_with_no_npu_library_runs_on_the_cpu(context, project, mask, run, runtime, needed):
     bundle = "b.tar"

@@ -53,6 +53,7 @@ def wav(samples, rate=RATE, subtype="PCM_16", kind="WAV"):
     return stream.getvalue()
 
 
+@pytest.mark.slow
 def test_the_command_builds_its_bundle_and_runs_from_any_folder(project, tmp_path):
     script = shutil.copytree(EXAMPLE, project / "examples/denoise") / "denoise.py"
     elsewhere = Folder(tmp_path)

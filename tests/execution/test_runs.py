@@ -44,6 +44,7 @@ def test_twelve_seconds_of_frames_stream_without_a_wrong_byte(run, project, buil
     assert (evidence.bundle, evidence.verdict, evidence.ran_on) == (built.digest(), "pass", "simulator")
 
 
+@pytest.mark.slow
 def test_soak_matches_every_checkpoint(run):
     output = run("soak").stdout
     for text in ("10,000 frames, 0 of 4,810,000", "10 of 10 match", "grew by", "CPU time", "nothing about hardware"):

@@ -97,6 +97,7 @@ def frames(model):
     return [(each.bundle, each.frames) for each in model.report()]
 
 
+@pytest.mark.slow
 def test_each_occurrence_runs_in_the_bundle_until_its_runner_is_lost(opened):
     inputs = [{"x": x} for x in (X, Z, -X)]
     with opened(two_erfs(), "hybrid") as model:

@@ -49,6 +49,7 @@ def test_a_boards_tim_vx_comes_from_a_package(user, context):
     assert Project(user.root).verified(user.bundle()).bundle.members["lib/libtim-vx.so"] == library
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_an_approved_bundle_is_a_package_that_cmake_cross_links(user):
     user.npuseal("keygen", "--out", "release")

@@ -25,7 +25,7 @@ from npuseal.publish.prefix import InstallPrefix
 from projects import Folder
 
 FORMATS = ("erofs", "tar", "cpio", "tar.zst", "sparse", "wic")
-KINDS = ["folder", "ext4", "squashfs", *(pytest.param(kind, marks=pytest.mark.slow) for kind in FORMATS)]
+KINDS = ["folder", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("ext4", "squashfs", *FORMATS))]
 PREFIX = "opt/npuseal"
 OLD, NEW, OTHER = "old.tar", "dist/erf_mask-sim.tar", "dist/other-sim.tar"
 
@@ -113,6 +113,7 @@ def test_what_ships_is_read_only_and_cannot_compile(shop, built, make_image):
     assert not {"bin/compile", "constants.bin"} & modes.keys()
 
 
+@pytest.mark.slow
 def test_a_new_squashfs_has_the_same_bytes_every_time(shop, tmp_path):
     for name in "ab":
         facts = put(shop, tmp_path / name, OLD, base=shop / "root", verity=True).facts
@@ -249,6 +250,7 @@ def test_the_driver_is_judged_though_the_tim_vx_that_leads_to_it_is_missing(shop
     assert "up to 0x0001001e" in "".join(state(shop, image)[1])
 
 
+@pytest.mark.slow
 def test_an_audit_says_would_load_only_when_all_was_read(shop, make_image):
     replace(image := make_image(), "lib64/libtim-vx.so", tim_vx_library())
     replace(image, "lib64/libOpenVX.so", driver_library(0x10020))
@@ -370,14 +372,9 @@ print(json.dumps([each == old for each in outcomes]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "stride"),
-    [
-        ("folder", 1),
-        ("ext4", 11),
-        ("squashfs", 11),
-        *(pytest.param(kind, 23, marks=pytest.mark.slow) for kind in FORMATS),
-    ],
+    ("kind", "stride"), [("folder", 1), ("ext4", 11), ("squashfs", 11), *((kind, 23) for kind in FORMATS)]
 )
 def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(shop, make_image, kind, stride):
     put(shop, image := make_image(kind), OLD)

@@ -35,6 +35,7 @@ def sealed_graph(project, name):
     return Project(project.root).verified(project.bundle(name)).bundle.graph
 
 
+@pytest.mark.slow
 def test_an_edit_during_a_build_is_not_believed_once_it_is_undone(project, tmp_path):
     other = Folder.create(tmp_path / "other")
     graph = project.write("graphs/b/graph.yaml.j2", ERF_MASK)

@@ -84,6 +84,7 @@ def test_two_builds_at_once_take_turns(project, built):
     assert project.digest() == built.digest()
 
 
+@pytest.mark.slow
 def test_after_a_kill_at_any_moment_the_next_build_is_right(project, built, tmp_path):
     """Each victim builds another graph under the same names. Every other one leaves its children running."""
     chance, kills = random.Random(0), 0

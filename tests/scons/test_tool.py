@@ -77,6 +77,7 @@ outputs: [y]
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("graph", "duplicate"), [("Dir('graphs/gain')", True), ("'gain'", False)])
 def test_what_a_rule_makes_in_a_variant_folder_replaces_an_old_source(project, graph, duplicate):
     project.write("graphs/gain/graph.yaml.j2", GAIN)

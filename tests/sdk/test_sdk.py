@@ -48,6 +48,7 @@ def inspected(folder, changed=None, **contract):
     return inspect(archive, WAVE, reviewed(archive, **contract))
 
 
+@pytest.mark.slow
 def test_the_real_wheel_is_blocked(project):
     result = project.npuseal("sdk", "inspect", real_wheel(), "--target", "wave", "--out", "evidence.json", status=3)
     assert "compiler_calls: 0" in result.stdout

@@ -151,6 +151,7 @@ def test_what_the_sdk_needs_from_its_own_folder_ships_with_it(context, tmp_path)
         load_sdk(tmp_path / "include", WAVE)
 
 
+@pytest.mark.slow
 def test_the_sdk_is_an_input_and_is_published_beside_the_runner(project, context):
     lib = standin_sdk(context, project / "sdk") / "lib/libtim-vx.so"
     project.scons("graph=erf_mask", "sdk=sdk")

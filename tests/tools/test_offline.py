@@ -50,6 +50,7 @@ def with_longer(path, ending):
     return stored({MEMBER: result.getvalue()})
 
 
+@pytest.mark.slow
 def test_a_restored_tool_runs_is_then_left_alone_and_is_not_saved_once_changed(saved, home, tmp_path):
     path, digest = saved
     far = Folder(tmp_path)

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from projects import REPOSITORY, Folder
 
 
@@ -13,6 +15,7 @@ def test_the_two_locks_pin_the_same_versions():
     assert set() < pins("core.lock") < pins("requirements.lock")
 
 
+@pytest.mark.slow
 def test_it_goes_on_without_the_extras(tmp_path):
     checkout = Folder.checkout(tmp_path / "npuseal")
     checkout.write("toolchains/requirements.lock", f"no-wheel==1 --hash=sha256:{'0' * 64}\n")

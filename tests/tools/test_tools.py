@@ -157,6 +157,7 @@ def test_a_fetch_waits_for_the_conan_that_a_killed_one_left_running(checkout, ch
     assert len(channel.requests) == 1
 
 
+@pytest.mark.slow
 def test_an_altered_program_is_refused_until_it_is_fetched_again(checkout):
     folder = fetch(checkout)
     program = folder / "bin/tiny"
@@ -170,6 +171,7 @@ def test_an_altered_program_is_refused_until_it_is_fetched_again(checkout):
     assert (fetch(checkout) / "bin/tiny").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_a_changed_lock_changes_the_pin_and_fetches_anew(checkout, channel):
     old_pin, old = checkout.run(*PIN).stdout, fetch(checkout)
     publish(checkout, channel, "2")
