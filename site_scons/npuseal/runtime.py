@@ -23,6 +23,7 @@ from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError,
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.exchange import exchange
+from npuseal.execution.modes import Runnable
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.graph.model import Array, Arrays
 from npuseal.graph.state import State
@@ -228,16 +229,17 @@ class Session:
         context.require_runnable(verified.target, has_sdk=not bundle.manifest.needs_tim_vx)
         if not bundle.manifest.qualification.vectors:
             raise BlockedError(f"{graph.name} has no vectors to try its runner on")
-        device = context.device(verified.target)
+        device, runnable = context.device(verified.target), Runnable.of(bundle)
+        runnable.require_loadable(verified.target, context.settings)
         limits = context.limits(graph, 1).model_copy(update={"cpu_seconds": LIFETIME_SECONDS})
         self.counters = replace(self.counters, npu_starts=1)
         whole_frames = "qualify" if graph.state else "stream"
-        task = vendor.runner_task(bundle.manifest.for_running(bundle.members), whole_frames, limits)
+        task = vendor.runner_task(runnable.members, whole_frames, limits)
         self._channel = self._runner.enter_context(device.start(task))
         request = bytes(bundle.member("vectors/inputs.bin")[-graph.frame_bytes(graph.inputs) :])
         expected = bundle.member("vectors/expected.bin")[-graph.frame_bytes(graph.outputs) :]
         reply = exchange(self._channel, request, len(expected), 2 * timeouts(graph).frame_seconds)
-        vendor.require_agreement(device, graph, expected, reply)
+        vendor.require_agreement(device, runnable.graph, expected, reply)
         self.counters = replace(self.counters, ran_on=place_of(device))
 
     @contextlib.contextmanager

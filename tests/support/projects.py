@@ -25,7 +25,9 @@ SHIPPED = (
 
 def stages_run(result):
     """The labels of the stages that a build ran."""
-    return re.findall(r"(?m)^(graph|plan|c\+\+|policy|compile|import|qualify|seal) +(?:build|dist)/", result.stdout)
+    return re.findall(
+        r"(?m)^(graph|plan|c\+\+|policy|compile|repack|import|qualify|seal) +(?:build|dist)/", result.stdout
+    )
 
 
 @dataclass

@@ -13,7 +13,9 @@ from npuseal import files
 from npuseal.build.options import Options
 from npuseal.bundle.members import binaries_of, header_of, packages_of
 from npuseal.errors import RefusedError
+from npuseal.findings import OTHER_ARITHMETIC
 from npuseal.project import Project
+from npuseal.targets import Runtime
 
 if TYPE_CHECKING:
     from npuseal.backend.chip.arithmetic import Arithmetic
@@ -115,7 +117,7 @@ class Build:
     def arithmetic(self) -> "Arithmetic | None":
         from npuseal.build.outputs import read_arithmetic
 
-        return None if self.options.nbg else read_arithmetic(self.folder)
+        return read_arithmetic(self.folder)
 
     @cached_property
     def prober(self) -> "Prober":
@@ -123,8 +125,16 @@ class Build:
         from npuseal.execution.probes import Prober
         from npuseal.execution.vendor import LoggingDevice
 
-        compiler = LoggingDevice(choose_compiler(self.context, self.target, self.options.compiler), self.path("logs"))
-        return Prober(self.context, self.target, self.project.policy, compiler)
+        context, target = self.context, self.target
+        device = (
+            context.simulator(target) if self.options.nbg else choose_compiler(context, target, self.options.compiler)
+        )
+        compiler, is_exact = LoggingDevice(device, self.path("logs")), OTHER_ARITHMETIC not in self.options.accept
+        return Prober(context, target, self.project.policy, compiler, expects_reference=is_exact)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.context.runtime(self.target)
 
     @cached_property
     def context(self) -> "ExecutionContext":

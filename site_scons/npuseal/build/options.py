@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast, get_args
 
-from npuseal.bundle.members import Runtime
 from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
+from npuseal.findings import parse_findings
 from npuseal.frontends import Method
 from npuseal.project import Project
+from npuseal.targets import Runtime
 from npuseal.text import require_name
 
 ARGUMENTS = {
@@ -25,7 +26,9 @@ ARGUMENTS = {
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR|conan:REFERENCE", "the device's TIM-VX: include/ and lib/, which is sealed too"),
-    "runtime": ("timvx|openvx", "what the runner and the library call: TIM-VX (default), or the driver itself"),
+    "runtime": ("timvx|openvx", "what the runner and the library call: TIM-VX, or the driver (default: the target's)"),
+    "nbg_version": ("0x10020", "the NBG's container (default: one that the board's stock firmware loads)"),
+    "accept": ("ID[,ID...]", "findings that are to refuse nothing"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),
     "compiler": ("FILE", "the evidence of a host SDK that passed `npuseal sdk compile`"),
     "nbg": ("FILE", "an NBG made elsewhere, to seal in place of compiling one"),
@@ -67,6 +70,8 @@ class Options(Settings):
     mounts: tuple[tuple[str, Path], ...] = ()
     renamed: str | None = None  # the model's graph
     nbg: Path | None = None
+    nbg_version: int | None = None
+    accept: tuple[str, ...] = ()
     compiler: Path | None = None
     cache: Path | None = None
     verbosity: int = 0
@@ -118,9 +123,11 @@ def parse_options(
         partition=_number(given, "partition", 999),
         mounts=tuple((point, folder / Path(file).expanduser()) for point, file in _prefixed(given, "mount.")),
         nbg=path("nbg"),
+        nbg_version=_version(given["nbg_version"]) if given.get("nbg_version") else None,
+        accept=parse_findings([given.get("accept", "")]),
         sdk=_from_conan(given["sdk"]) if given.get("sdk", "").startswith("conan:") else path("sdk"),
         cluster=given.get("cluster") or None,
-        runtime=cast("Runtime", given.get("runtime", "timvx")),  # Settings checks it
+        runtime=cast("Runtime | None", given.get("runtime")),  # Settings checks it
         device=given.get("device", VIRTUAL),
         compiler=path("compiler"),
         sandbox=given.get("sandbox", SANDBOXES[0]),
@@ -165,6 +172,8 @@ def _check_together(options: Options) -> None:
         raise InputError("cluster= runs the simulator, so it goes with neither device= nor compiler=")
     if options.nbg and options.compiler:
         raise InputError("nbg= and compiler= each give the NBG", "Keep one of them.")
+    if options.nbg_version and (options.nbg or options.compiler or options.device != VIRTUAL):
+        raise InputError("nbg_version= goes with none of nbg=, compiler= and device=", "Their NBGs are never repacked.")
     if options.cache and options.cache.is_file():
         raise InputError(f"cache=: expected a folder, found a file at {options.cache}")
     if options.sdk and not options.sdk.is_dir():
@@ -194,6 +203,14 @@ def _number(given: dict[str, str], key: str, most: int) -> int | None:
     if not (re.fullmatch("[0-9]{1,9}", text) and int(text) <= most):
         raise InputError(f"{key}=: expected a whole number from 0 to {most}, found {text!r}")
     return int(text)
+
+
+def _version(text: str) -> int:
+    """An SConstruct's 0x10020 arrives in decimal."""
+    try:
+        return int(text, 0)
+    except ValueError:
+        raise InputError(f"nbg_version=: expected a version such as 0x10020, found {text!r}") from None
 
 
 def _from_conan(argument: str) -> Path:

@@ -6,7 +6,7 @@ from npuseal import files
 from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.plan import Plan
 from npuseal.bundle import format1
-from npuseal.bundle.manifest import NbgFacts
+from npuseal.bundle.manifest import NbgFacts, Repack
 from npuseal.graph.model import Graph
 from npuseal.graph.storage import StoredGraph
 from npuseal.schema import Model, parse_json
@@ -18,6 +18,7 @@ class NbgRecord(Model):
 
     origin: Origin
     nbg: NbgFacts
+    repack: Repack | None = None
 
 
 def read_graph(folder: Path) -> Graph:
@@ -34,9 +35,9 @@ def read_plan(folder: Path) -> Plan | None:
 
 
 def read_arithmetic(folder: Path) -> Arithmetic | None:
-    """None where the NBG was imported, and for format 1."""
+    """None for format 1, and for an imported NBG that is not held to the chip's reference."""
     path = folder / "arithmetic.json"
-    return parse_json(Arithmetic, files.read(path), str(path)) if path.exists() else None
+    return parse_json(Arithmetic, data, str(path)) if path.exists() and (data := files.read(path)) else None
 
 
 def _stored(folder: Path) -> StoredGraph:

@@ -12,6 +12,7 @@ from npuseal.build.build import Build
 from npuseal.bundle.members import binaries_of, policy_of
 from npuseal.errors import InputError
 from npuseal.project import PACKAGE, fingerprint, package_files
+from npuseal.targets import RUNTIMES
 from npuseal.tools import BUILD_TOOLS, Tool
 
 # How protobuf writes an ONNX tensor's `location`: finding it so saves importing ONNX when there is nothing to do.
@@ -48,12 +49,20 @@ def target(build: Build, _: Lister) -> Sources:
 
 
 def policies(build: Build, _: Lister) -> Sources:
-    names = (policy_of(kind, build.options.runtime) for kind in binaries_of(""))
+    names = dict.fromkeys(policy_of(kind, runtime) for kind in binaries_of("") for runtime in RUNTIMES)
     return Sources(None, _chain("policy", (path for name in names for path in build.project.policy_files(name))))
 
 
 def runtime(build: Build, _: Lister) -> Sources:
     return Sources(build.options.runtime)
+
+
+def accepted(build: Build, _: Lister) -> Sources:
+    return Sources(build.options.accept)
+
+
+def container(build: Build, _: Lister) -> Sources:
+    return Sources(build.options.nbg_version)
 
 
 def sdk(build: Build, under: Lister) -> Sources:

@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING
 from npuseal import __version__, files
 from npuseal.build import sources as on
 from npuseal.build.build import Build
-from npuseal.bundle.members import policy_of
-from npuseal.errors import InputError, RefusedError, unknown
+from npuseal.bundle.members import ORIGINAL, TWIN, policy_of
+from npuseal.errors import InputError, RefusedError
 from npuseal.execution.settings import VIRTUAL
 from npuseal.text import format_facts, load_json, printable
 from npuseal.tools import BUILD_TOOLS
 
 if TYPE_CHECKING:
     from npuseal.bundle.manifest import Claims
-    from npuseal.nbg import Nbg
-    from npuseal.targets.target import Origin
 
 GRAPH = ("graph.json", "constants.bin")
 COMPUTED = ("computed.sha256", "constants.bin")  # changes only with what the graph computes: not with its tolerance
@@ -27,18 +25,19 @@ GIVEN = ("given/names.json", "given/inputs.bin", "given/expected.bin")  # before
 VECTORS = ("vectors/inputs.bin", "vectors/expected.bin", "vectors/observed.bin")
 PLAN = ("plan.json", "plan.bin")
 COMPILER = ("bin/compile", "policy/compile.json")
-NBG = ("graph.nb", "nbg.json")
+NBG = ("graph.nb", ORIGINAL, "nbg.json")
 CHIP = ("arithmetic.json", "profile.json")
 RUNNER = ("bin/run", "policy/run.json")
 APPLICATION = ("{library}", "{header}", "{pkg-config}", "{cmake}")
 LIBRARY = (*APPLICATION, "policy/library.json")
-SEALED = ("graph.nb", *GRAPH, *VECTORS, *PLAN, *CHIP, *COMPILER, *RUNNER, *LIBRARY)
+OPTIONAL = (ORIGINAL, TWIN, *CHIP, "vectors/observed.bin")  # a stage that has none of one leaves it empty
+SEALED = ("graph.nb", ORIGINAL, TWIN, *GRAPH, *VECTORS, *PLAN, *CHIP, *COMPILER, *RUNNER, *LIBRARY)
 COMPILE_RUNS, QUALIFY_RUNS = "runs/compile.json", "runs/qualify.json"  # where vendor code ran; never sealed
 
 CROSS_COMPILER = (on.target, on.sdk, on.cross_compiler)
 DEVICE = (on.target, on.sdk, on.tools, on.device)
 RUNNING_CODE = (*CROSS_COMPILER, on.runtime)
-POLICY = (on.target, on.policies)
+POLICY = (on.target, on.policies, on.runtime)
 
 Work = Callable[[Build], str | None]  # returns what to tell the user
 Condition = Callable[[Build], bool]
@@ -158,51 +157,46 @@ def check_compiler(build: Build) -> None:
     "compile",
     reads=(*COMPUTED, *PLAN, "bin/compile"),
     after=["policy/compile.json"],
-    writes=(*NBG, *CHIP, COMPILE_RUNS),
-    depends=(*DEVICE, on.host_compiler),
+    writes=("compiled.nb", "origin.txt", TWIN, *CHIP, COMPILE_RUNS),
+    depends=(*DEVICE, on.host_compiler, on.accepted),
     when=_compiles,
     is_shared=_is_simulated,
 )
 def compile_nbg(build: Build) -> None:
-    from npuseal.execution import vendor
-    from npuseal.execution.probes import account_of_compile
+    from npuseal.build.compiling import compile_graph
     from npuseal.schema import canonical
 
-    assert build.plan is not None  # noqa: S101 - or this stage is not declared
-    build.context.require_runnable(build.target, has_sdk=bool(build.libraries))
-    graph, compiler = build.graph, build.prober.compiler
-    with build.prober.naming_the_node(graph):
-        data = vendor.compile_twice(
-            compiler, build.checked_binary("compile"), build.context.limits(graph), build.libraries
-        )
-    nbg = _write_nbg(build, data, f"the NBG from {compiler.device.description}", compiler.device.origin)
-    profile, arithmetic = account_of_compile(compiler, "a1", graph, build.plan, nbg, build.target)
-    build.write({"arithmetic.json": canonical(arithmetic), "profile.json": canonical(profile)})
-    build.write({COMPILE_RUNS: canonical(compiler.records)})
+    compiled, compiler = compile_graph(build), build.prober.compiler
+    build.write({"compiled.nb": compiled.nbg, "origin.txt": compiler.device.origin.encode(), TWIN: compiled.twin})
+    build.write({"profile.json": canonical(compiled.profile) if compiled.profile else b""})
+    build.write({"arithmetic.json": canonical(compiled.arithmetic), COMPILE_RUNS: canonical(compiler.records)})
+
+
+@stage(
+    "repack",
+    reads=(*COMPUTED, "compiled.nb", "origin.txt"),
+    writes=NBG,
+    depends=(on.target, on.container),
+    when=_compiles,
+    is_shared=_never,
+)
+def repack_nbg(build: Build) -> None:
+    from npuseal.build.compiling import write_shipped
+
+    write_shipped(build)
 
 
 @stage(
     "import",
     reads=GRAPH,
-    writes=(*NBG, COMPILE_RUNS),
-    depends=(on.target, on.imported_nbg),
+    writes=(*NBG, CHIP[0], COMPILE_RUNS),
+    depends=(*DEVICE, on.imported_nbg, on.accepted),
     when=lambda build: not _compiles(build),
 )
 def import_nbg(build: Build) -> None:
-    from npuseal.nbg.contract import check_import
-    from npuseal.schema import sha256
+    from npuseal.build.compiling import write_imported
 
-    assert build.options.nbg is not None  # noqa: S101 - or this stage is not declared
-    data, source, targets = (
-        files.read(build.options.nbg),
-        build.project.show(build.options.nbg),
-        build.project.targets(),
-    )
-    for name in sorted(build.graph.pins.keys() - targets.keys()):  # a misspelt pin would hold nothing
-        mistake = unknown("target", name, targets)
-        raise InputError(f"graphs/{build.graph_name}: pins: {mistake.message}", mistake.hint)
-    check_import(sha256(data), source, build.graph, build.target)
-    _write_nbg(build, data, source, "imported")
+    write_imported(build)
     build.write({COMPILE_RUNS: b"{}"})
 
 
@@ -246,10 +240,10 @@ def check_library(build: Build) -> None:
 
 @stage(
     "qualify",
-    reads=(*GRAPH, *GIVEN, *NBG, *CHIP, "bin/run"),
+    reads=(*GRAPH, *GIVEN, *NBG, TWIN, *CHIP, "bin/run"),
     after=["policy/run.json"],
     writes=("qualification.json", *VECTORS, QUALIFY_RUNS),
-    depends=(*DEVICE, on.host_compiler),
+    depends=(*DEVICE, on.host_compiler, on.accepted),
     is_shared=_is_simulated,
 )
 def qualify(build: Build) -> None:
@@ -268,7 +262,7 @@ def qualify(build: Build) -> None:
     "seal",
     reads=(*SEALED, "nbg.json", "qualification.json", COMPILE_RUNS, QUALIFY_RUNS),
     writes=["{bundle}"],
-    depends=(*POLICY, on.sdk, on.tools),
+    depends=(*POLICY, on.sdk, on.tools, on.accepted),
     is_shared=_never,
 )
 def seal_bundle(build: Build) -> str:
@@ -281,10 +275,7 @@ def seal_bundle(build: Build) -> str:
 
     shown, claims = build.project.show(build.bundle), _claims(build)
     members = {**{name: build.read(name) for name in written(build, SEALED)}, **build.libraries}
-    if not claims.qualification.ran_on:
-        del members["vectors/observed.bin"]
-    if claims.origin != "simulator":
-        members.pop("profile.json", None)
+    members = {name: content for name, content in members.items() if content or name not in OPTIONAL}
     tools = Tools.of(__version__, (package for tool in BUILD_TOOLS for package in tool.packages()))
     data = seal(claims, members | records(claims, {name: sha256(each) for name, each in members.items()}, tools))
     bundle = verify(open_bundle(data, shown), build.target, build.project.policy, is_own=True).bundle
@@ -308,20 +299,9 @@ def _check_binary(build: Build, name: str, nbg: bytes | None) -> None:
     elf = parse_elf(build.read(build.binaries[name]), source)
     arithmetic = build.arithmetic if name == "library" else None
     subject = policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan, sealed_arithmetic=arithmetic)
-    report = policy.check(build.project.policy(policy_of(name, build.options.runtime)), subject)
+    report = policy.check(build.project.policy(policy_of(name, build.runtime)), subject)
     report.require_pass(source)
     build.write({f"policy/{name}.json": canonical(report)})
-
-
-def _write_nbg(build: Build, data: bytes, source: str, origin: "Origin") -> "Nbg":
-    from npuseal.build.outputs import NbgRecord
-    from npuseal.bundle.manifest import NbgFacts
-    from npuseal.nbg.contract import check_nbg
-    from npuseal.schema import canonical, sha256
-
-    facts = NbgFacts.of(nbg := check_nbg(data, source, build.graph, build.target, origin), sha256(data))
-    build.write({"graph.nb": data, "nbg.json": canonical(NbgRecord(origin=origin, nbg=facts))})
-    return nbg
 
 
 def _claims(build: Build) -> "Claims":
@@ -330,6 +310,7 @@ def _claims(build: Build) -> "Claims":
     from npuseal.build.outputs import NbgRecord
     from npuseal.build.warnings import warnings
     from npuseal.bundle.manifest import Claims, Qualification
+    from npuseal.findings import OTHER_ARITHMETIC
 
     made, qualification = build.record(NbgRecord, "nbg.json"), build.record(Qualification, "qualification.json")
     return Claims(
@@ -337,9 +318,11 @@ def _claims(build: Build) -> "Claims":
         target=build.target_name,
         origin=made.origin,
         linked_against="sdk" if build.libraries else "interface",
-        runtime=build.options.runtime,
+        runtime=build.runtime,
         qualification=qualification,
         nbg=made.nbg,
+        repack=made.repack,
+        accepted=tuple(each for each in build.options.accept if each == OTHER_ARITHMETIC),
         tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
         warnings=tuple(warnings(build, made, qualification)),
     )

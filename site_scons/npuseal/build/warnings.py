@@ -23,7 +23,7 @@ def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Ite
             "every vector has the same expected outputs, so a runner that computed nothing would pass. "
             "Add real inputs to the graph's vectors/ folder; `npuseal import` gives a model one."
         )
-    if made.origin == "simulator" and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
+    if build.plan and build.read("profile.json") and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
         is_per_channel = any(graph.by_name[node.inputs[1]].axis is not None for node in slow)
         advice = "per_channel=nn moves those with per-channel weights." if is_per_channel else "Use 8-bit tensors."
         yield f"{count(len(slow), 'convolution')} fell from the NN engine to the far slower shader cores. {advice}"
@@ -31,6 +31,4 @@ def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Ite
 
 def _too_new(version: int, target: Target) -> Iterator[str]:
     if (firmware := target.firmware) and version > firmware.newest_nbg_version:
-        ways = {"device": "compile on the board with device=URL", "imported": "import an older NBG with nbg=FILE"}
-        advice = ", or ".join(["Use a newer driver", *(ways[each] for each in ways if each in target.origins)])
-        yield f"this NBG has version {version:#010x}, but the board's usual driver is {firmware.describe()}. {advice}."
+        yield f"this NBG has version {version:#010x}, but the board's usual driver is {firmware.describe()}."

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from npuseal.errors import RefusedError
 from npuseal.graph.comparison import Comparison
+from npuseal.nbg.contract import require_real_chip
 from npuseal.schema import Model, Sha256
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ def require_evidence(verified: "Verified", evidence: Sequence[Evidence] = (), pi
     `pin` is the NBG that the approver's own copy of the graph pins: a pin inside the bundle grants nothing.
     """
     bundle, target, manifest = verified.bundle, verified.target, verified.bundle.manifest
+    require_real_chip(verified.nbg, bundle.source, target)
     own = [each for each in evidence if each.bundle == bundle.digest]
     if wrong := next((each for each in own if each.verdict == "wrong"), None):
         raise RefusedError(

@@ -6,17 +6,24 @@ from typing import Literal, TypeVar
 from pydantic import Field, model_validator
 
 from npuseal.backend.table import TableFacts
-from npuseal.bundle.members import Role, Runtime, role_of
+from npuseal.bundle.members import Role, role_of
+from npuseal.findings import FINDINGS
 from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
+from npuseal.targets import Runtime
 from npuseal.targets.target import Origin
 from npuseal.text import count
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 OPENVX_LINK = "against an interface library with the driver's OpenVX symbols; it runs without TIM-VX"
+
+STAND_INS = {
+    "original": "the vendor's NBG for the real chip, before it was repacked",
+    "twin": "a twin with the same layers and engines, as the simulator cannot run this chip's own NBG",
+}
 
 
 class NbgFacts(Model):
@@ -30,8 +37,16 @@ class NbgFacts(Model):
         return cls(sha256=digest, version=nbg.version, product=nbg.product, signature=nbg.signature)
 
 
+class Repack(Model):
+    """How the shipped NBG stands to the vendor's, which is sealed as original.nb."""
+
+    original_version: int
+    program: Sha256  # of what both give the NPU. An image holds no original, so an audit goes by this
+
+
 class Qualification(Model):
     ran_on: Literal["simulator", "device"] | None  # None: it could not be run, for `reason`
+    nbg: Literal["shipped", "original", "twin"] = "shipped"  # the one that ran
     reason: str = ""
     vectors: tuple[str, ...]
     comparison: Comparison | None = None
@@ -67,7 +82,9 @@ class Claims(Model):
     runtime: Runtime = "timvx"  # it picks the policies, and each of those refuses the other runtime's binaries
     qualification: Qualification
     nbg: NbgFacts
+    repack: Repack | None = None
     tables: TableFacts | None = None  # format 1 has none
+    accepted: tuple[str, ...] = ()  # the ids of findings
     warnings: tuple[str, ...] = ()
 
     @property
@@ -77,7 +94,7 @@ class Claims(Model):
 
 
 class Manifest(Claims):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     files: dict[str, Sha256]
     roles: dict[str, Role] = Field(default={})  # format 1 has none
 
@@ -107,13 +124,19 @@ class Manifest(Claims):
         }
         links = {"interface": "against an interface library with TIM-VX's symbols", "sdk": "against the sealed SDK"}
         is_modelled = self.qualification.ran_on and self.qualification.unmodelled is not None
-        carried = self.qualification.state_frames
+        carried, nbg = self.qualification.state_frames, self.nbg
+        container = f"from the vendor's {self.repack.original_version:#010x}" if self.repack else ""
         return {
-            "NBG": f"version {self.nbg.version:#010x}, product {self.nbg.product:#x}, sha256 {self.nbg.sha256[:16]}",
+            "NBG": f"version {nbg.version:#010x}, product {nbg.product:#x}, sha256 {nbg.sha256[:16]}",
             "compiled": origins[self.origin],
+            **({"repacked": f"{container}; once relocated, both give the NPU the same bytes"} if container else {}),
             "linked": links[self.linked_against] if self.runtime == "timvx" else OPENVX_LINK,
             "run": self.qualification.describe(),
+            **({"which": STAND_INS[self.qualification.nbg]} if self.qualification.nbg in STAND_INS else {}),
             **({"against": self.qualification.describe_reference()} if is_modelled else {}),
             **({"state": f"carried rightly through a stream of {carried} frames"} if carried else {}),
+            **(
+                {"accepted": "\n".join(f"{id_}: {FINDINGS.get(id_)}" for id_ in self.accepted)} if self.accepted else {}
+            ),
             **({"warning": "\n".join(self.warnings)} if self.warnings else {}),
         }

@@ -2,14 +2,17 @@
 
 from typing import Literal
 
+from npuseal.targets import Runtime
+
 Role = Literal[
-    "nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
+    "nbg", "host-nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
     "header", "package", "sdk-library", "vectors", "observed", "policy-report", "record",
 ]  # fmt: skip
-Runtime = Literal["timvx", "openvx"]  # what the runner and the library call
-RUNTIMES: tuple[Runtime, ...] = ("timvx", "openvx")
+ORIGINAL, TWIN = "original.nb", "twin.nb"  # the vendor's NBG before it was repacked; its stand-in on the simulator
 FIXED_ROLES: dict[str, Role] = {
     "graph.nb": "nbg",
+    ORIGINAL: "host-nbg",
+    TWIN: "host-nbg",
     "graph.json": "graph",
     "constants.bin": "constants",
     "plan.json": "plan",

@@ -12,6 +12,7 @@ from npuseal.bundle import archive, format1
 from npuseal.bundle.manifest import FORMAT, Claims, Manifest
 from npuseal.bundle.members import header_of, role_of
 from npuseal.errors import InputError, RefusedError
+from npuseal.findings import OTHER_ARITHMETIC
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.storage import StoredGraph
@@ -59,8 +60,14 @@ class Bundle:
 
     @cached_property
     def arithmetic(self) -> Arithmetic | None:
-        """None for format 1, and for an imported NBG."""
+        """None for format 1, and for an imported NBG that is not held to the chip's reference."""
         return self.record(Arithmetic, "arithmetic.json") if "arithmetic.json" in self.members else None
+
+    @property
+    def tolerance(self) -> int:
+        """The largest error that a run may show. It is 0 where every node has a rule."""
+        is_exact = self.arithmetic and not self.arithmetic.unmodelled and OTHER_ARITHMETIC not in self.manifest.accepted
+        return 0 if is_exact and self.manifest.format > 2 else self.graph.tolerance
 
     @cached_property
     def profile(self) -> Profile | None:

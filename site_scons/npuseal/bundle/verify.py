@@ -14,13 +14,15 @@ from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library, sealed_target
 from npuseal.bundle.manifest import NbgFacts
-from npuseal.bundle.members import binaries_of, header_of, packages_of, policy_of, role_of
+from npuseal.bundle.members import ORIGINAL, TWIN, binaries_of, header_of, packages_of, policy_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import InputError, RefusedError
 from npuseal.graph.comparison import compare
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
+from npuseal.nbg.relocation import read_program
+from npuseal.nbg.repack import require_same_program
 from npuseal.policy.elf import parse_elf
 from npuseal.targets.target import Target
 
@@ -45,6 +47,7 @@ def verify(
     _check_origin(bundle, target)  # before all else, as it decides which members there are
     _check_members(bundle)
     verified = verify_shipped(bundle, target, policy_named, is_own=is_own)
+    _check_host_nbgs(bundle, target)
     _check_qualification(bundle)
     check_records(bundle)
     return verified
@@ -65,6 +68,8 @@ def verify_shipped(
         nbg = check_nbg(bundle.member("graph.nb"), f"{source}: graph.nb", graph, target, manifest.origin)
         if (graph.name, NbgFacts.of(nbg, manifest.files["graph.nb"])) != (manifest.graph, manifest.nbg):
             raise RefusedError(f"{source}: the manifest does not describe this graph and NBG", ALTERED)
+        if manifest.repack and read_program(bundle.member("graph.nb")).digest != manifest.repack.program:
+            raise RefusedError(f"{source}: graph.nb does not give the NPU what the vendor's NBG did", ALTERED)
         if manifest.format > 1 and bundle.plan:  # an image holds none
             check_plan(bundle.plan, graph, f"{source}: plan.json")
         if bundle.arithmetic:
@@ -111,6 +116,8 @@ def _check_origin(bundle: Bundle, target: Target) -> None:
     if manifest.origin not in target.origins:
         accepted = f"the target {target.name} accepts {', '.join(target.origins)}"
         raise RefusedError(f"{source}: its NBG's origin is {manifest.origin}, and {accepted}")
+    if manifest.repack and manifest.origin != "simulator":
+        raise RefusedError(f"{source}: only the simulator's NBG is ever repacked", ALTERED)
     if manifest.qualification.ran_on == "simulator" and "simulator" not in target.origins:
         found = f"it was qualified on the simulator, which the target {target.name} does not accept"
         raise RefusedError(f"{source}: {found}")
@@ -143,7 +150,10 @@ def _expected_members(bundle: Bundle) -> set[str]:
         names.add("vectors/observed.bin")
     if bundle.manifest.format > 1 and bundle.manifest.origin != "imported":
         names |= {"plan.json", "plan.bin", "arithmetic.json"}
-        names |= {"profile.json"} if bundle.manifest.origin == "simulator" else set()
+    optional = {"arithmetic.json", *(["profile.json"] if bundle.manifest.origin == "simulator" else [])}
+    names |= optional.intersection(bundle.members) if bundle.manifest.format > 1 else set()
+    names |= {ORIGINAL} if bundle.manifest.repack else set()
+    names |= {TWIN} if bundle.manifest.qualification.nbg == "twin" else set()
     for name, member in binaries_of(bundle.manifest.graph).items():
         if name != "compile" or bundle.manifest.origin != "imported":
             names |= {member, f"policy/{name}.json"}
@@ -176,6 +186,15 @@ def _check_binary(bundle: Bundle, target: Target, kind: str, rules: policy.Polic
     if sealed and (sealed.binary_sha256, sealed.verdict) != (report.binary_sha256, "pass"):
         raise RefusedError(f"{bundle.source}: policy/{kind}.json is no pass for this binary", ALTERED)
     return report
+
+
+def _check_host_nbgs(bundle: Bundle, target: Target) -> None:
+    """Those that stay out of an image."""
+    with _refusing():
+        for name in {ORIGINAL, TWIN}.intersection(bundle.members):
+            check_nbg(bundle.member(name), f"{bundle.source}: {name}", bundle.graph, target, is_shipped=False)
+    if bundle.manifest.repack:
+        require_same_program(bundle.member(ORIGINAL), bundle.member("graph.nb"), bundle.source)
 
 
 def _check_qualification(bundle: Bundle) -> None:

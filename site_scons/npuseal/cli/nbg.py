@@ -52,6 +52,8 @@ def _rows(parsed: Nbg) -> Iterator[tuple[str, str]]:
     yield "network", parsed.network_name
     yield "version", f"{parsed.version:#010x}"
     yield "product", f"{parsed.product:#010x}"
+    if parsed.is_simulation_mode:
+        yield "mode", "simulation: it is for the simulator's cut-down chip, and no board can run it"
     if parsed.crc_valid is None:
         yield "CRC", "unchecked: this version has none"
     else:

@@ -1,6 +1,5 @@
 """Put approved bundles into images, and look after them there."""
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -9,11 +8,11 @@ from pathlib import Path
 import click
 
 from npuseal.cli import json_option, print_facts, print_json
-from npuseal.cli.options import PATH, prefix_option, trust_option
+from npuseal.cli.options import PATH, accept_option, prefix_option, sandbox_option, trust_option
 from npuseal.project import Project
 from npuseal.publish import commands
 from npuseal.publish.place import Place, parse_mounts
-from npuseal.text import count, format_facts, printable
+from npuseal.text import count, printable
 
 image_option = click.option("--image", "path", type=PATH, required=True, help="A root file system, or a disk.")
 
@@ -56,6 +55,8 @@ def new(folder: Path, target: str) -> None:
 @click.option("--approval-only", is_flag=True, help="Renew published versions' approvals; leave `current` alone.")
 @click.option("--verity", is_flag=True, help="Append a dm-verity hash tree to a squashfs image.")
 @click.option("--base", type=PATH, metavar="DIR", help="Make a new squashfs image from this root file system.")
+@accept_option
+@sandbox_option
 @json_option
 def publish(
     bundles: tuple[Path, ...],
@@ -66,6 +67,8 @@ def publish(
     approval_only: bool,
     verity: bool,
     base: Path | None,
+    accept: tuple[str, ...],
+    sandbox: str,
     as_json: bool,
 ) -> None:
     """Install approved bundles into an image, all of them or none."""
@@ -79,9 +82,11 @@ def publish(
         approval_only=approval_only,
         verity=verity,
         base=base,
+        accept=accept,
+        sandbox=sandbox,
     )
     if as_json:
-        print_json({"verdict": "pass", **dataclasses.asdict(publication)})
+        print_json({"verdict": "pass", **publication.as_json()})
     else:
         click.echo(publication.describe())
 
@@ -90,23 +95,23 @@ def publish(
 @click.argument("path", type=PATH)
 @trust_option
 @place_options
+@sandbox_option
 @json_option
-def audit(place: Place, trust_file: Path | None, as_json: bool) -> None:
+def audit(place: Place, trust_file: Path | None, sandbox: str, as_json: bool) -> None:
     """Check everything published in a folder or image again."""
-    path, audited = place.image, commands.audit(Project.here(), place, trust_file)
-    record, facts, problems = audited.record, audited.facts, audited.problems
+    path, audited = place.image, commands.audit(Project.here(), place, trust_file, sandbox)
+    record, problems = audited.record, audited.found.problems
     if as_json:
-        found = {"record": record.model_dump(), "facts": facts, "problems": [each.model_dump() for each in problems]}
-        not_checked = [dataclasses.asdict(each) for each in audited.not_checked]
-        print_json({"verdict": "fail" if problems else "pass", **found, "not_checked": not_checked})
+        found = {"record": record.model_dump(), "problems": [each.model_dump() for each in problems]}
+        print_json({"verdict": "fail" if problems else "pass", **audited.as_json(), **found})
     elif problems:
-        text = printable("\n  ".join([f"{path} fails its audit", *(each.describe() for each in problems)]))
-        click.echo(commands.with_not_checked(text, audited.not_checked))
+        lines = [f"{path} fails its audit", *(each.describe() for each in problems), *audited.found.describe()]
+        click.echo(printable("\n  ".join(lines)))
     else:
         graphs = {name: f"{each.current} ({len(each.published)} published)" for name, each in record.graphs.items()}
-        loading = "but not everything could be checked" if audited.not_checked else "and would load"
+        loading = "but not everything could be checked" if audited.found.not_checked else "and loads"
         title = f"{path} ({record.target}) passes: every file is whole and approved, {loading}"
-        click.echo(commands.with_not_checked(format_facts(title, graphs | facts), audited.not_checked))
+        click.echo(audited.describe_as(title, graphs))
     sys.exit(1 if problems else 0)
 
 
@@ -118,8 +123,7 @@ def audit(place: Place, trust_file: Path | None, as_json: bool) -> None:
 def rollback(graph: str, place: Place, trust_file: Path | None) -> None:
     """Make a graph's previous version current again."""
     done = commands.rollback(Project.here(), graph, place, trust_file)
-    text = format_facts(f"Rolled back in {place.image}", {graph: done.digest, **done.facts})
-    click.echo(commands.with_not_checked(text, done.not_checked))
+    click.echo(done.describe_as(f"Rolled back in {place.image}", {graph: done.digest}))
 
 
 @click.command()
@@ -133,9 +137,9 @@ def prune(graphs: tuple[str, ...], place: Place, keep: int, trust_file: Path | N
     """Remove old versions from an image, and never a current one."""
     done = commands.prune(Project.here(), graphs, place, keep, trust_file)
     if as_json:
-        print_json({"verdict": "pass", **dataclasses.asdict(done)})
+        print_json({"verdict": "pass", **done.as_json()})
         return
     removed = count(sum(map(len, done.removed.values())), "old version")
     title = f"Removed {removed} from {place.image}" if done.removed else f"Nothing to remove from {place.image}"
     facts = {graph: "\n".join(digests) for graph, digests in done.removed.items()}
-    click.echo(commands.with_not_checked(format_facts(title, facts | done.facts), done.not_checked))
+    click.echo(done.describe_as(title, facts))

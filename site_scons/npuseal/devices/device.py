@@ -24,6 +24,8 @@ class Task:
         stdin: Its standard input.
         fetch: Whether to bring back the files that it writes under /tmp/npuseal-compile.
         profile: Whether the simulator's compiler is to tell what it chose and why. Other devices ignore it.
+        is_export: Whether the simulator's compiler is to compile for the real chip. Other devices always do.
+        simulated_nbg: What the simulator is to load when the program hands it its NBG. Other devices ignore it.
 
     """
 
@@ -33,6 +35,8 @@ class Task:
     stdin: bytes = b""
     fetch: bool = False
     profile: bool = False
+    is_export: bool = False
+    simulated_nbg: bytes = b""
 
 
 class Device(Protocol):

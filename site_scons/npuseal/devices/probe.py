@@ -13,7 +13,7 @@ from npuseal.devices.remote import refuse_stand_in
 from npuseal.devices.survey import NODE, survey
 from npuseal.devices.transport import transport_for
 from npuseal.errors import InputError
-from npuseal.nbg.contract import NEWEST_SIMULATED
+from npuseal.nbg.repack import CONTAINERS, container_for
 from npuseal.policy.driver import check_compatibility, newest_nbg_version
 from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
@@ -47,13 +47,16 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
 
     libraries = Libraries(transport, wanted, seen)
     tim_vx, driver = libraries.find(TIM_VX), libraries.find(*OPENVX_NAMES)
-    vtables = None if target and target.needs_sdk else (target.abi if target else Abi()).vtables
-    suited = check_compatibility(tim_vx, driver, vtables, max(target.nbg_versions) if target else NEWEST_SIMULATED)
-    problems += [f"libraries: {message}" for message in suited.problems]
+
     layout, newest = vtables_of(tim_vx) if tim_vx else None, newest_nbg_version(driver) if driver else None
-    if target and newest:  # so that builds warn of this device's driver, and not of the usual one
+    if target and newest:  # so that builds are repacked for this device's driver, and not for the usual one
         firmware = Firmware(driver=seen.library_version or "the one that was probed", newest_nbg_version=newest)
         target = target.model_copy(update={"firmware": firmware})
+    vtables = None if target and target.runtime != "timvx" else (target.abi if target else Abi()).vtables
+    is_repacked = target is None or "simulator" in target.origins
+    version = CONTAINERS[0] if target is None else container_for(target) if is_repacked else max(target.nbg_versions)
+    suited = check_compatibility(tim_vx, driver, vtables, version)
+    problems += [f"libraries: {message}" for message in suited.problems]
     names = [name for name in OPENVX_NAMES if any(path.endswith(f"/{name}") for path in seen.libraries)]
     if target and names and target.abi.openvx not in names:
         target = target.model_copy(update={"abi": target.abi.model_copy(update={"openvx": names[0]})})

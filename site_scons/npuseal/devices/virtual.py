@@ -4,13 +4,14 @@ import contextlib
 import logging
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from npuseal.backend.chip.profile import PROFILE_SETTINGS
 from npuseal.devices.device import Task
 from npuseal.devices.simulator import COMPILER, LOADER, SimulatorFiles
 from npuseal.sandbox import Channel, Job, Outcome, Sandbox
+from npuseal.schema import Bytes
 from npuseal.targets.target import Origin, Target
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 QEMU = (LOADER, "--library-path", "/simulator/lib", "/simulator/bin/qemu-execve-aarch64", "-cpu", "cortex-a55")
 LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
 PROFILE = "chip.config"
+SIMULATED_NBG = "simulated.nb"  # bridge/simulator.h has this name too
+AXI_SRAM_RESERVED = 256  # a board's driver keeps these bytes, and refuses an NBG that wants them
 # These merge two nodes and forget that the first one's result saturates, which is how a model does its Relu.
 UNSOUND_REWRITES = ("add2bias", "fusemul2conv", "muladd2bn")
 
@@ -32,6 +35,28 @@ def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
         "VIVANTE_SDK_DIR": "/simulator",  # for the shader compiler's header
         "TMPDIR": ".",  # its cache goes in the scratch folder
     }
+
+
+def export_settings(target: Target) -> dict[str, str]:
+    """As the vendor's own exporter sets them.
+
+    VIV_VX_COLLECT_PERF_TYPE gives the real chip's features too, but writes the simulator's SRAM addresses into the NBG.
+    """
+    settings = {"VIV_VX_ENABLE_SAVE_NETWORK_BINARY": "1"}
+    if sram := target.sram:
+        settings["NN_EXT_VIP_SRAM_SIZE"] = str(sram.vip_bytes)
+        settings["NN_EXT_AXI_SRAM_SIZE"] = str(max(sram.axi_bytes - AXI_SRAM_RESERVED, 0))
+    return settings
+
+
+def stage_files(folder: Path, contents: Mapping[str, Bytes]) -> Path:
+    """Write what a sandbox is to mount."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+    return folder
 
 
 def _emulated_memory(memory_mib: int) -> str:
@@ -68,23 +93,24 @@ class VirtualDevice:
     def _job(self, task: Task) -> Iterator[Job]:
         logger.info("running %s on %s", shlex.join(task.command), self.description)
         with tempfile.TemporaryDirectory(prefix="npuseal-") as private:
-            stage = Path(private, "stage")
             own = self.simulator_files.root_for(self.target.abi)
-            for name, content in task.files.items():
+            staged = {**task.files, **({SIMULATED_NBG: task.simulated_nbg} if task.simulated_nbg else {})}
+            for name in task.files:
                 # The runner's run path leads to its sealed libraries, so a bridge must lie in a sealed TIM-VX's place.
-                ours = own / "lib64" / Path(name).name
-                (stage / name).parent.mkdir(parents=True, exist_ok=True)
-                (stage / name).write_bytes(ours.read_bytes() if name.startswith("lib/") and ours.exists() else content)
-            for path in (stage, *stage.rglob("*")):
-                path.chmod(0o755)
+                if name.startswith("lib/") and (bridge := own / "lib64" / Path(name).name).exists():
+                    staged[name] = bridge.read_bytes()
+            stage = stage_files(Path(private, "stage"), staged)
             root = (self.root or own).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
-            is_profiled = task.profile and self.origin == "simulator"
+            environment = self.settings(task.limits.memory_mib)
+            if self.origin == "simulator":
+                environment |= PROFILE_SETTINGS if task.profile else {}
+                environment |= export_settings(self.target) if task.is_export else {}
             yield Job(
                 command=[*QEMU, f"/stage/{task.command[0]}", *task.command[1:]],
                 mounts={**system, **self.vendor_mounts(), "/stage": stage},
                 limits=task.limits,
-                environment=self.settings(task.limits.memory_mib) | (PROFILE_SETTINGS if is_profiled else {}),
+                environment=environment,
                 collect=task.fetch,
             )
 

@@ -16,6 +16,7 @@ from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.graph.model import Graph
 from npuseal.graph.timeouts import timeouts
 from npuseal.sandbox import Bubblewrap, Docker, Engine, Limits, Sandbox
+from npuseal.targets import Runtime
 from npuseal.targets.target import Target
 from npuseal.tools import Tool
 
@@ -65,8 +66,12 @@ class ExecutionContext:
         """
         simulator, folder = self.simulator_files, self.settings.sdk
         sdk = load_sdk(folder, target, simulator.cross) if folder else simulator.interface_for(target.abi)
-        openvx = simulator.root / "lib64" / target.abi.openvx if self.settings.runtime == "openvx" else None
+        openvx = simulator.root / "lib64" / target.abi.openvx if self.runtime(target) == "openvx" else None
         return ProgramBuilder(simulator.cross, sdk, sealed_target(sdk.shipped, str(folder), target), openvx)
+
+    def runtime(self, target: Target) -> Runtime:
+        """Return what new runners for `target` call: the settings' choice, or a TIM-VX that they bring, or its own."""
+        return self.settings.runtime or ("timvx" if self.settings.sdk else target.runtime)
 
     def device(self, target: Target, root: Path | None = None) -> Device:
         """Choose the device that the settings name. A live one is not contacted yet.
@@ -87,6 +92,10 @@ class ExecutionContext:
             from npuseal.devices.remote import connect
 
             return connect(self.settings.device, target, self.records)
+        return self.simulator(target, root)
+
+    def simulator(self, target: Target, root: Path | None = None) -> Device:
+        """Return the virtual device for `target`, whatever device the settings name. `root` is as for `device`."""
         if VirtualDevice.origin not in target.origins:
             raise simulator_refused(target, "Name a real device: adb://SERIAL or ssh://HOST.")
         local = VirtualDevice(target, self.simulator_files, self.sandbox, root)

@@ -11,19 +11,23 @@ import numpy as np
 from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.lookup import lookup_table
 from npuseal.bundle.manifest import Manifest
-from npuseal.bundle.seal import sealed_tables
-from npuseal.errors import InputError
+from npuseal.bundle.members import TWIN
+from npuseal.bundle.seal import Bundle, sealed_tables
+from npuseal.errors import BlockedError, InputError
 from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.exchange import exchange
 from npuseal.execution.judge import judge
+from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.execution.spool import Spool, frames_in_chunk
 from npuseal.graph.comparison import Comparison
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
 from npuseal.graph.state import stream_ends
 from npuseal.graph.vectors import xorshift32
+from npuseal.nbg import parse
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
+from npuseal.targets.target import Target
 
 FRAMES = {"stream": 1201, "soak": 10_000, "bench": 10_000}  # by default; 1,201 hops are 12 s of audio
 READINGS_BYTES = 32
@@ -39,6 +43,16 @@ class Runnable:
     graph: Graph
     members: Mapping[str, Bytes]
     arithmetic: Arithmetic | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Runnable":
+        graph, members = bundle.graph.replace(tolerance=bundle.tolerance), bundle.manifest.for_running(bundle.members)
+        return cls(bundle.digest, bundle.manifest, graph, members, bundle.arithmetic)
+
+    def require_loadable(self, target: Target, settings: Settings) -> None:
+        nbg, has_twin = parse(self.members["graph.nb"], "graph.nb"), TWIN in self.members
+        if settings.device == VIRTUAL and (reason := vendor.simulator_obstacle(nbg, target, has_twin=has_twin)):
+            raise BlockedError(f"{self.graph.name}: {reason}", "Name a real device: adb://SERIAL or ssh://HOST.")
 
     @property
     def has_oracle(self) -> bool:

@@ -13,29 +13,26 @@ from npuseal.backend.chip.trace import NodeError, first_nodes, node_errors, with
 from npuseal.backend.lowerings import lower
 from npuseal.backend.plan import Plan
 from npuseal.bundle.members import policy_of
-from npuseal.devices.device import COMPILE_ROOT
+from npuseal.devices.device import COMPILE_ROOT, Task
 from npuseal.errors import RefusedError
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import VIRTUAL
 from npuseal.graph.model import Array, Arrays, Graph
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy.elf import parse_elf
+from npuseal.sandbox import Outcome
 from npuseal.targets.target import Target
 
 FAULTS = {1, 128 + 6, 128 + 8, 128 + 11}  # refused, aborted, divided by zero, crashed
 
 
-def account_of_compile(
-    compiler: vendor.LoggingDevice, name: str, graph: Graph, plan: Plan, nbg: Nbg, target: Target
-) -> tuple[Profile | None, Arithmetic]:
-    """Of the run `name`. Any compiler but the simulator's may choose other kernels, so no rule is claimed for it."""
-    if compiler.device.origin != "simulator":
-        return None, choose_arithmetic(graph, None, None)
-    outcome = compiler.outcomes[name]
+def profile_of(outcome: Outcome, plan: Plan, nbg: Nbg) -> Profile:
+    """Of a profiled compile on the simulator."""
     log, trace = outcome.stdout + outcome.stderr, outcome.files.get(f"{COMPILE_ROOT}/a1-scratch/{TRACE_FILE}", b"")
-    profile = parse_profile(log.decode(errors="replace"), trace, plan, nbg.layer_ids, nbg.pool_bytes)
-    return profile, choose_arithmetic(graph, target.arithmetic, profile)
+    startup_layers = len(nbg.layers) - len(nbg.layer_ids)
+    return parse_profile(log.decode(errors="replace"), trace, plan, nbg.layer_ids, nbg.pool_bytes, startup_layers)
 
 
 @dataclass(frozen=True)
@@ -64,20 +61,42 @@ class Prober:
     target: Target
     policy_named: Callable[[str], policy.Policy]
     compiler: vendor.LoggingDevice
+    expects_reference: bool = True  # of another compiler too
+
+    @property
+    def is_virtual(self) -> bool:
+        """Whether the compiler is the virtual device's, whose mode can be chosen and whose log can be read."""
+        return self.compiler.device.origin == "simulator" and self.context.settings.device == VIRTUAL
 
     @property
     def libraries(self) -> Mapping[str, bytes]:
         return self.context.programs(self.target).sdk.shipped
 
     def compile(self, graph: Graph) -> Compiled:
+        """In a mode that the simulator can run."""
         vendor.progress.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
-        program = self.context.programs(self.target).compile_program(graph, plan := lower(graph)).binary
-        self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
-        task = vendor.compile_task(program, "a1", self.context.limits(graph), self.libraries)
+        task = self.task(graph, plan := lower(graph), is_export=self.target.simulator_runs_export)
         data = vendor.compile_once(self.compiler, "probe-compile", task)
-        nbg = check_nbg(data, "a probe's NBG", graph, self.target, self.compiler.device.origin)
-        profile, arithmetic = account_of_compile(self.compiler, "probe-compile", graph, plan, nbg, self.target)
-        return Compiled(data, profile, Reference(graph, arithmetic))
+        nbg = check_nbg(data, "a probe's NBG", graph, self.target, self.compiler.device.origin, is_shipped=False)
+        if not self.is_virtual:
+            return Compiled(data, None, Reference(graph, self.expected_arithmetic(graph)))
+        profile = profile_of(self.compiler.outcomes["probe-compile"], plan, nbg)
+        return Compiled(data, profile, Reference(graph, choose_arithmetic(graph, self.target.arithmetic, profile)))
+
+    def task(self, graph: Graph, plan: Plan, *, is_export: bool) -> Task:
+        program = self.context.programs(self.target).compile_program(graph, plan).binary
+        self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
+        return vendor.compile_task(program, self.context.limits(graph), self.libraries, is_export=is_export)
+
+    def expected_arithmetic(self, graph: Graph) -> Arithmetic:
+        """Another compiler tells nothing of its choices, so it is held to those that the simulator's makes."""
+        if not (self.expects_reference and self.target.arithmetic and "simulator" in self.target.origins):
+            return choose_arithmetic(graph, None, None)
+        simulator = vendor.LoggingDevice(self.context.simulator(self.target), self.compiler.logs)
+        task = self.task(graph, plan := lower(graph), is_export=self.target.mode == "export")
+        data = vendor.compile_once(simulator, "rules", task)
+        nbg = check_nbg(data, "the simulator's NBG", graph, self.target, is_shipped=False)
+        return choose_arithmetic(graph, self.target.arithmetic, profile_of(simulator.outcomes["rules"], plan, nbg))
 
     def run(self, graph: Graph, nbg: bytes, inputs: Arrays) -> dict[str, Array]:
         programs, frames = self.context.programs(self.target), len(inputs[graph.inputs[0]])
@@ -138,5 +157,5 @@ class Prober:
         return graph.locate(graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=fails)])  # noqa: FBT003
 
     def _check(self, name: str, subject: policy.Subject) -> None:
-        rules = self.policy_named(policy_of(name, self.context.settings.runtime))
+        rules = self.policy_named(policy_of(name, self.context.runtime(self.target)))
         policy.check(rules, subject).require_pass(f"a probe's bin/{name}")

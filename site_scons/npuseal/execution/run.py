@@ -86,10 +86,7 @@ class Replayed:
 def run_bundle(project: Project, path: Path, request: RunRequest) -> Ran | Replayed:
     """Verify a bundle and run it. The evidence is kept beside it."""
     request.check_destinations(path)
-    bundle = project.verified(path).bundle
-    members = bundle.manifest.for_running(bundle.members)
-    runnable = Runnable(bundle.digest, bundle.manifest, bundle.graph, members, bundle.arithmetic)
-    return run(project, runnable, request, evidence_folder(path))
+    return run(project, Runnable.of(project.verified(path).bundle), request, evidence_folder(path))
 
 
 def run(
@@ -159,4 +156,6 @@ def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path 
     target = sealed_target(runnable.members, runnable.graph.name, project.target(runnable.manifest.target))
     context = ExecutionContext(settings, project.device_records)
     context.require_runnable(target, has_sdk=not runnable.manifest.needs_tim_vx)
-    return Modes(runnable, context, LoggingDevice(context.device(target, root), project.root / "dist" / "logs"))
+    device = context.device(target, root)
+    runnable.require_loadable(target, settings)
+    return Modes(runnable, context, LoggingDevice(device, project.root / "dist" / "logs"))

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from npuseal.bundle.members import RUNTIMES, Runtime
 from npuseal.errors import InputError, unknown
+from npuseal.targets import RUNTIMES, Runtime
 
 VIRTUAL = "virtual"
 SANDBOXES = ("bwrap", "docker")
@@ -18,7 +18,7 @@ class Settings:
         device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
         sandbox: What isolates vendor code on this machine: `bwrap` or `docker`.
         sdk: The folder of the device's own TIM-VX, to link against and seal.
-        runtime: What new runners and libraries call: `timvx` or `openvx`. A sealed bundle keeps its own.
+        runtime: What new runners and libraries call: `timvx` or `openvx`. By default, the target's.
         cluster: The address of a Dask scheduler, whose workers then stand in for the virtual device.
         launcher: The full path of a program that starts the C++ compiler, such as ccache.
         limits: Names and values of the sandbox limits that are not to follow the graph's size.
@@ -31,7 +31,7 @@ class Settings:
     device: str = VIRTUAL
     sandbox: str = SANDBOXES[0]
     sdk: Path | None = None
-    runtime: Runtime = "timvx"
+    runtime: Runtime | None = None
     cluster: str | None = None
     launcher: str | None = None
     limits: tuple[tuple[str, str], ...] = ()
@@ -39,7 +39,7 @@ class Settings:
     def __post_init__(self) -> None:
         if self.sandbox not in SANDBOXES:
             raise unknown("sandbox", self.sandbox, SANDBOXES)
-        if self.runtime not in RUNTIMES:
+        if self.runtime is not None and self.runtime not in RUNTIMES:
             raise unknown("runtime", self.runtime, RUNTIMES)
         if self.device != VIRTUAL and not self.device.lower().startswith(("adb://", "ssh://")):
             raise InputError(f"device: expected virtual, adb://SERIAL or ssh://HOST, found {self.device!r}")

@@ -7,16 +7,19 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npuseal import files
+from npuseal.bundle.members import ORIGINAL, TWIN
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import Graph
 from npuseal.graph.timeouts import work_of
-from npuseal.nbg.contract import NEWEST_SIMULATED
+from npuseal.nbg import Nbg
+from npuseal.nbg.layout import V1_20
+from npuseal.nbg.repack import as_the_simulator_reads
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
@@ -78,10 +81,11 @@ def lines_that_matter(log: bytes) -> list[str]:
     return list(dict.fromkeys([*list(filter(ALARMING.search, lines))[:2], *lines[-1:]]))
 
 
-def compile_task(program: Bytes, attempt: str, limits: Limits, libraries: Mapping[str, Bytes] | None = None) -> Task:
-    """Only the first attempt is profiled, so the second shows that this changed nothing."""
+def compile_task(
+    program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None, *, is_export: bool = False
+) -> Task:
     staged = {"bin/compile": program, **(libraries or {})}
-    return Task(staged, ["bin/compile", f"--{attempt}"], limits, fetch=True, profile=attempt == "a1")
+    return Task(staged, ["bin/compile", "--a1"], limits, fetch=True, profile=True, is_export=is_export)
 
 
 def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:
@@ -92,13 +96,15 @@ def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:
         raise logging_device.failure(name, task, outcome, error.message) from None
 
 
-def compile_twice(
-    logging_device: LoggingDevice, program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None
-) -> bytes:
-    """Two separate processes must give the same NBG. This is a check of determinism, never a retry."""
+def compile_twice(logging_device: LoggingDevice, task: Task) -> bytes:
+    """Two separate processes must give the same NBG. This is a check of determinism, never a retry.
+
+    Only the first is profiled, so the second shows that this changed nothing.
+    """
+    tasks = {"a1": task, "a2": replace(task, command=["bin/compile", "--a2"], profile=False)}
 
     def attempt(name: str) -> bytes:
-        return compile_once(logging_device, name, compile_task(program, name, limits, libraries))
+        return compile_once(logging_device, name, tasks[name])
 
     progress.info("the vendor's compiler is running, twice")
     if logging_device.device.is_exclusive:  # one graph at a time, and nothing more after a failure
@@ -116,21 +122,23 @@ def compile_twice(
     return first
 
 
-def obstacle(graph: Graph, target: Target, version: int, names: Sequence[str], *, is_simulated: bool) -> str | None:
-    """Why an NBG cannot be qualified, as far as that is known without starting anything."""
-    if is_simulated and "simulator" not in target.origins:
+def simulator_obstacle(nbg: Nbg, target: Target, *, has_twin: bool) -> str | None:
+    """Why the simulator cannot run an NBG, as far as that is known without starting it."""
+    if "simulator" not in target.origins:
         return f"the target {target.name} does not accept the simulator"
-    if is_simulated and version > NEWEST_SIMULATED:
-        return f"the simulator cannot load NBG version {version:#010x}"
-    if not names:
-        return f"the contract has no vectors in graphs/{graph.name}/vectors"
+    if nbg.version > V1_20:
+        return f"the simulator cannot load NBG version {nbg.version:#010x}"
+    if not (nbg.is_simulation_mode or has_twin or target.simulator_runs_export):
+        return f"the simulator cannot run what was compiled for the real chip of {target.name}, and there is no twin"
     return None
 
 
 def runner_task(members: Mapping[str, Bytes], mode: str, limits: Limits, stdin: bytes = b"") -> Task:
     """`members` are named as in a bundle."""
     staged = {name: each for name, each in members.items() if name in {"bin/run", "graph.nb"} or name[:4] == "lib/"}
-    return Task(staged, ["bin/run", mode], limits, stdin)
+    simulated = members.get(TWIN) or members.get(ORIGINAL) or as_the_simulator_reads(members["graph.nb"])
+    swapped = b"" if simulated == members["graph.nb"] else bytes(simulated)
+    return Task(staged, ["bin/run", mode], limits, stdin, simulated_nbg=swapped)
 
 
 def run_runner(logging_device: LoggingDevice, task: Task, size: int, name: str | None = None) -> Outcome:

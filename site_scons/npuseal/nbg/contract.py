@@ -10,11 +10,13 @@ from npuseal.graph.model import DType, Graph, Tensor
 from npuseal.schema import Bytes
 from npuseal.targets.target import Origin, Target
 
-NEWEST_SIMULATED = 0x00010020  # the NBG version that the simulator writes; it loads older ones too
 SIMULATOR_FALLBACK = 0x10000020  # what it compiles for when it does not know the name that it was given
 
 
-def check_nbg(data: Bytes, source: str, graph: Graph, target: Target, origin: Origin | None = None) -> container.Nbg:
+def check_nbg(
+    data: Bytes, source: str, graph: Graph, target: Target, origin: Origin | None = None, *, is_shipped: bool = True
+) -> container.Nbg:
+    """The version matters only in what is shipped."""
     nbg = container.parse(data, source)
     if nbg.product != target.chip.customer_id:
         hint = "It was compiled for another chip."
@@ -22,7 +24,8 @@ def check_nbg(data: Bytes, source: str, graph: Graph, target: Target, origin: Or
             hint = f"The simulator silently picks this chip for a name that it does not know: check {target.chip.name}."
         expected = f"expected product {target.chip.customer_id:#010x} for the target {target.name}"
         raise RefusedError(f"{source}: {expected}, found {nbg.product:#010x}", hint)
-    if nbg.version not in target.nbg_versions and not (origin == "device" and target.device_sets_nbg_version):
+    is_any_version = not is_shipped or (origin == "device" and target.device_sets_nbg_version)
+    if nbg.version not in target.nbg_versions and not is_any_version:
         versions = " or ".join(f"{version:#010x}" for version in target.nbg_versions)
         raise RefusedError(
             f"{source}: expected NBG version {versions} for the target {target.name}, found {nbg.version:#010x}",
@@ -38,6 +41,15 @@ def check_nbg(data: Bytes, source: str, graph: Graph, target: Target, origin: Or
             "Inputs and outputs are matched by position. The driver would refuse this without a word, or crash.",
         )
     return nbg
+
+
+def require_real_chip(nbg: container.Nbg, source: str, target: Target) -> None:
+    """For what is to reach a board."""
+    if nbg.is_simulation_mode and target.mode == "export":
+        raise RefusedError(
+            f"{source}: its NBG was compiled in simulation mode, for a cut-down chip, and {target.name} is a board",
+            "A board may load it and compute nonsense. Build it again, and approve the new bundle.",
+        )
 
 
 def check_import(digest: str, source: str, graph: Graph, target: Target) -> None:

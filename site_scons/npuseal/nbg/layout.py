@@ -3,11 +3,17 @@
 from enum import IntEnum
 
 # The versions at which something changed.
-V1_09, V1_0E, V1_14, V1_1E, V2_0, V2_5 = 0x10009, 0x1000E, 0x10014, 0x1001E, 0x20000, 0x20005
+V1_09, V1_0E, V1_0F, V1_14, V1_1E, V1_20 = 0x10009, 0x1000E, 0x1000F, 0x10014, 0x1001E, 0x10020
+V2_0, V2_5 = 0x20000, 0x20005
 
 # The length of the section table in each known version of the v1 container.
-V1_SLOTS = {V1_09: 12, 0x1000B: 12, 0x1000C: 15, V1_0E: 16, 0x1000F: 17, V1_14: 18, V1_1E: 27, 0x10020: 34}
+V1_SLOTS = {V1_09: 12, 0x1000B: 12, 0x1000C: 15, V1_0E: 16, V1_0F: 17, V1_14: 18, V1_1E: 27, V1_20: 34}
 VERSIONS = (*V1_SLOTS, V2_0, V2_5)
+
+# In a v1 header.
+FEATURES, CRC, POOL = 92, 108, 348
+# A bit of the features' first word. These products have it, and the simulator hides it unless it is in export mode.
+OCB_COUNTER, HAVE_OCB_COUNTER = 1 << 1, (0x15, 0x88, 0x99, 0x9F, 0xB9, 0x10000016, 0x1000003B)
 
 
 class Type(IntEnum):
@@ -36,6 +42,30 @@ class Type(IntEnum):
     MEMORY_POOL = 37
     SRAM = 38
     CHECKSUMS = 40
+
+
+class Kind(IntEnum):
+    """Of an operation."""
+
+    SHADER = 1
+    NN = 2
+    TP = 3
+    END = 0xFFFE
+    START = 0xFFFF
+
+
+class Source(IntEnum):
+    """What the address in a patched word belongs to."""
+
+    COMMAND = 0  # the operation's own command, or its shader's code
+    INPUT = 1
+    OUTPUT = 2
+    POOL = 3
+    AXI_SRAM = 4
+    COEFFICIENTS = 5
+    READ_BUFFER = 6
+    WRITTEN_BUFFER = 7
+    VIP_SRAM = 8
 
 
 # Each table of (offset, size), and the section that it points into.

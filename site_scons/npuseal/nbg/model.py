@@ -77,7 +77,8 @@ class Nbg:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     layers: tuple[str, ...]
-    layer_ids: tuple[int, ...]
+    layer_ids: tuple[int, ...]  # of the network's own. In export mode, those of the start-up operations follow them
+    is_simulation_mode: bool  # compiled for the simulator's cut-down chip, and for no real one
     pool_bytes: int  # the memory that it asks for, for the tensors between its layers
     sections: tuple[Section, ...]  # in file order
     regions: tuple[Region, ...]  # in file order, every byte in exactly one
@@ -113,6 +114,7 @@ class Nbg:
             "crc_valid": self.crc_valid,
             "inputs": [tensor.describe() for tensor in self.inputs],
             "outputs": [tensor.describe() for tensor in self.outputs],
+            "simulation_mode": self.is_simulation_mode,
             "dynaio_entries": sum(s.records for s in self.sections if s.type == Type.DYNAIO_TABLE),
             "trailer_bytes": sum(r.size for r in self.regions if r.owner == "trailer"),
             "sections": [[s.type, s.offset, s.size] for s in self.sections],

@@ -4,10 +4,21 @@ import math
 import struct
 
 from npuseal.nbg.container import Container, expect, expect_zeros, fault
-from npuseal.nbg.layout import PAIRS, V1_09, V1_14, V2_0, Type
+from npuseal.nbg.layout import (
+    FEATURES,
+    HAVE_OCB_COUNTER,
+    OCB_COUNTER,
+    PAIRS,
+    POOL,
+    V1_09,
+    V1_1E,
+    V1_14,
+    V2_0,
+    Kind,
+    Type,
+)
 from npuseal.nbg.model import Quantisation, Tensor
 
-START, END = 0xFFFF, 0xFFFE
 # The section that an operation of each kind has its command in.
 COMMANDS = {1: Type.SHADER_OPERATIONS, 3: Type.TP_COMMANDS, **dict.fromkeys((2, 6, 7, 8), Type.NN_COMMANDS)}
 
@@ -20,7 +31,17 @@ def read_network_name(file: Container) -> str:
 def read_pool_bytes(file: Container) -> int:
     if file.version >= V2_0:
         return sum(size for (size,) in file.records(Type.MEMORY_POOL, "Q"))
-    return int.from_bytes(file.data[348:352], "little")
+    return int.from_bytes(file.data[POOL : POOL + 4], "little")
+
+
+def is_simulation_mode(file: Container) -> bool:
+    has_the_bit = V1_1E <= file.version < V2_0 and file.product in HAVE_OCB_COUNTER
+    return has_the_bit and not file.data[FEATURES] & OCB_COUNTER
+
+
+def read_layer_ids(file: Container) -> tuple[int, ...]:
+    layers = (layer for kind, _, layer in file.records(Type.OPERATIONS, "3I") if kind not in {Kind.START, Kind.END})
+    return tuple(number for (number,) in file.records(Type.LAYERS, "64xI"))[: max(layers, default=-1) + 1]
 
 
 def read_layers(file: Container) -> tuple[str, ...]:
@@ -109,12 +130,12 @@ def check_operations(file: Container) -> None:
             raise fault(what, expected, first + count - 1)
 
     first_kind = next((f"kind {kind:#x}" for (kind,) in file.records(Type.OPERATIONS, "I")), "none")
-    expect("first operation", f"kind {START:#x}", first_kind)
+    expect("first operation", f"kind {Kind.START:#x}", first_kind)
     states = Type.COEFFICIENT_TABLE if file.version <= V1_14 else Type.LOAD_STATE_TABLE
     for index, (kind, command, layer, state, *patches) in enumerate(file.records(Type.OPERATIONS, "6I")):
         if kind in COMMANDS:
             refers(f"command of operation {index}", COMMANDS[kind], command)
-        if kind not in {START, END}:
+        if kind not in {Kind.START, Kind.END}:
             refers(f"layer of operation {index}", Type.LAYERS, layer)
         refers(f"load state of operation {index}", states, state)
         refers(f"patches of operation {index}", Type.PATCHES, *patches)

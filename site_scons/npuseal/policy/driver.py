@@ -65,8 +65,8 @@ def _check_driver(driver: Elf | None, version: int) -> Compatibility:
     if version <= newest:
         return Compatibility()
     problem = (
-        f"the driver loads NBG versions up to {newest:#010x}, and this NBG is {version:#010x}. Compile on the "
-        "board with device=, import an NBG that was made for this driver with nbg=, or install a newer driver"
+        f"the driver loads NBG versions up to {newest:#010x}, and this NBG is {version:#010x}. "
+        "Build it again with an older nbg_version=, or install a newer driver"
     )
     return Compatibility(problems=(problem,))
 

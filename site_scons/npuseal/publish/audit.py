@@ -12,11 +12,16 @@ from npuseal.bundle.manifest import Manifest
 from npuseal.bundle.members import binaries_of
 from npuseal.bundle.seal import Bundle, parse_manifest
 from npuseal.bundle.verify import Verified, subject_of, verify_shipped
-from npuseal.errors import NpusealError, RefusedError
+from npuseal.errors import BlockedError, NpusealError, RefusedError
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.modes import Runnable
 from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry, Tree
+from npuseal.nbg.contract import require_real_chip
 from npuseal.project import Project
-from npuseal.publish.loading import check_loading
+from npuseal.publish.driver import has_real_driver, load_on_driver
+from npuseal.publish.linking import Linkage
+from npuseal.publish.loading import check_loading, linkage_of
 from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, earlier_approval, shipped_modes
 from npuseal.schema import Model, sha256
 from npuseal.trust import Approval, Trust, check_approval, require_approved
@@ -54,8 +59,20 @@ class NotChecked:
 class Findings:
     problems: list[Problem] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
+    loaded: dict[str, str] = field(default_factory=dict)  # for a graph, the image's own driver that loaded it rightly
+    unchecked_repacks: list[str] = field(default_factory=list)  # graphs that a real driver could not be made to check
+
+    def describe(self) -> list[str]:
+        """All but the problems."""
+        loaded = (
+            f"loaded: {graph}: over a virtual kernel, driver {version} submits what the vendor's NBG prescribes"
+            for graph, version in self.loaded.items()
+        )
+        return [*loaded, *(each.describe() for each in self.not_checked)]
 
     def extend(self, other: "Findings") -> None:
+        self.loaded |= other.loaded
+        self.unchecked_repacks += other.unchecked_repacks
         self.problems += other.problems
         self.not_checked += other.not_checked
 
@@ -81,6 +98,11 @@ class Published:
     @property
     def binaries(self) -> dict[str, str]:
         return {kind: name for kind, name in binaries_of(self.manifest.graph).items() if name in self.files}
+
+    @property
+    def libraries(self) -> list[str]:
+        """The paths of those that were sealed with it."""
+        return [f"{self.folder}/{name}" for name in self.files if self.manifest.role(name) == "sdk-library"]
 
     def verify(self, project: Project) -> Verified:
         logger.info("checking the NBG and the binaries in %s", self.folder)
@@ -136,6 +158,7 @@ class Auditor:
     project: Project
     trust: Trust
     prefix: InstallPrefix
+    context: ExecutionContext = field(default_factory=ExecutionContext)  # for the image's driver
 
     def everything(self, record: Record) -> Findings:
         prefix = self.prefix
@@ -175,27 +198,45 @@ class Auditor:
         with _caught(found, "refused", folder):
             verified = published.verify(self.project)
             found.not_checked += [NotChecked(graph, detail) for detail in verified.not_checked]
+            require_real_chip(verified.nbg, graph, verified.target)
             if not found.problems:
                 require_approved(verified, published.files[APPROVAL], APPROVAL, self.trust)
         with _caught(found, "unloadable", folder):
             found.extend(self._loading(published))
+        if not found.problems:  # nothing runs that is not approved
+            with _caught(found, "unloadable", f"{graph}/bin/run"):
+                found.extend(self._on_driver(published))
         return found
 
     def _loading(self, published: Published) -> Findings:
         """What the runner and the library have in common is reported once."""
-        manifest, folder = published.manifest, published.folder
+        manifest = published.manifest
         graph, target = manifest.graph, self.project.target(manifest.target)
-        sealed = [f"{folder}/{name}" for name in published.files if manifest.role(name) == "sdk-library"]
         problems: dict[str, Problem] = {}
         not_checked: dict[str, NotChecked] = {}
         for name in published.binaries.values():
             logger.info("checking that %s of %s would load", name, graph)
             vtables = subject_of(published.bundle, name, target).abi.vtables
-            found = check_loading(self.prefix.tree, f"{folder}/{name}", sealed, vtables, manifest.nbg.version)
+            found = check_loading(self._linkage(published, name), published.libraries, vtables, manifest.nbg.version)
             for detail in found.problems:
                 problems.setdefault(detail, Problem(kind="unloadable", path=f"{graph}/{name}", detail=detail))
             not_checked |= {detail: NotChecked(graph=graph, detail=detail) for detail in found.not_checked}
         return Findings(list(problems.values()), list(not_checked.values()))
+
+    def _on_driver(self, published: Published) -> Findings:
+        manifest, linkage = published.manifest, self._linkage(published, "bin/run")
+        graph, target = manifest.graph, self.project.target(manifest.target)
+        try:
+            return Findings(
+                loaded={graph: load_on_driver(self.context, target, Runnable.of(published.bundle), linkage)}
+            )
+        except BlockedError as error:
+            unseen = NotChecked(graph, f"what the image's own driver makes of the NBG: {error.message}")
+            is_risky = manifest.repack and has_real_driver(linkage)
+            return Findings(not_checked=[unseen], unchecked_repacks=[graph] if is_risky else [])
+
+    def _linkage(self, published: Published, binary: str) -> Linkage:
+        return linkage_of(self.prefix.tree, f"{published.folder}/{binary}", published.libraries)
 
     def _extras(self, folder: str, expected: set[str]) -> Iterator[Problem]:
         names = self.prefix.tree.names(folder) if _is(self.prefix.tree.find(folder), "folder") else []

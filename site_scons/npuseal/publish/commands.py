@@ -3,15 +3,17 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from npuseal import files
 from npuseal.errors import InputError
+from npuseal.execution.context import ExecutionContext
+from npuseal.execution.settings import SANDBOXES, Settings
 from npuseal.images.folder import Folder
 from npuseal.project import Project
-from npuseal.publish.audit import Auditor, NotChecked, Problem
+from npuseal.publish.audit import Auditor, Findings
 from npuseal.publish.install import Approved, Publisher, load_approved, load_trust
 from npuseal.publish.place import Place
 from npuseal.publish.prefix import InstallPrefix, Record
@@ -22,45 +24,47 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Publication:
+class Result:
+    """What a command found in an image, besides what it did there."""
+
+    facts: dict[str, str]
+    found: Findings
+
+    def describe_as(self, title: str, lines: Mapping[str, str]) -> str:
+        return "\n  ".join([format_facts(title, {**lines, **self.facts}), *map(printable, self.found.describe())])
+
+    def as_json(self) -> dict[str, object]:
+        own = {name: value for name, value in vars(self).items() if name != "found"}
+        return own | {"loaded": self.found.loaded, "not_checked": [asdict(each) for each in self.found.not_checked]}
+
+
+@dataclass(frozen=True)
+class Publication(Result):
     image: str
     current: dict[str, str]  # each graph's folder
     changed: list[str]
-    facts: dict[str, str]
-    not_checked: list[NotChecked]
 
     def describe(self) -> str:
         lines = {
             graph: path + ("" if graph in self.changed else " (already there)") for graph, path in self.current.items()
         }
         title = f"Published into {self.image}, and read back" if self.changed else f"Nothing new for {self.image}"
-        return with_not_checked(format_facts(title, lines | self.facts), self.not_checked)
+        return self.describe_as(title, lines)
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(Result):
     record: Record
-    facts: dict[str, str]  # of the image
-    problems: list[Problem]
-    not_checked: list[NotChecked]
 
 
 @dataclass(frozen=True)
-class Rollback:
+class Rollback(Result):
     digest: str  # of the version that is current again
-    facts: dict[str, str]  # of the image
-    not_checked: list[NotChecked]
 
 
 @dataclass(frozen=True)
-class Pruning:
+class Pruning(Result):
     removed: dict[str, list[str]]  # the digests, by graph
-    facts: dict[str, str]  # of the image
-    not_checked: list[NotChecked]
-
-
-def with_not_checked(text: str, not_checked: list[NotChecked]) -> str:
-    return "\n  ".join([text, *(printable(each.describe()) for each in not_checked)])
 
 
 def publish(
@@ -74,6 +78,8 @@ def publish(
     approval_only: bool = False,
     verity: bool = False,
     base: Path | None = None,
+    accept: Collection[str] = (),
+    sandbox: str = SANDBOXES[0],
 ) -> Publication:
     """With `base`, the image is a new squashfs of that folder."""
     from npuseal.images.squashfs import create_squashfs
@@ -86,15 +92,15 @@ def publish(
     def publish_into(file: Path) -> Publication:
         with replace(place, image=file).open(verity=verity) as image:
             logger.info("publishing into %s", path)
-            publisher = Publisher(project, trust, image, place.prefix)
+            publisher = Publisher(project, trust, image, place.prefix, ExecutionContext(Settings(sandbox=sandbox)))
             if approval_only:
-                changed, not_checked = publisher.renew(approved, allow_older=allow_older), list[NotChecked]()
+                changed, found = publisher.renew(approved, allow_older=allow_older), Findings()
             else:
-                changed, not_checked = publisher.publish(approved, target, allow_older=allow_older)
+                changed, found = publisher.publish(approved, target, allow_older=allow_older, accept=accept)
             graphs, prefix = (each.approval.graph for each in approved), publisher.prefix
             current = {graph: prefix.path(graph, prefix.versions(graph).current) for graph in graphs}
             facts = _approval_facts(approved) | place.facts(image, is_changed=bool(changed))
-            return Publication(str(path), current, changed, facts, not_checked)
+            return Publication(facts, found, str(path), current, changed)
 
     if base is None:
         if not path.exists():
@@ -122,36 +128,32 @@ def _approval_facts(approved: Sequence[Approved]) -> dict[str, str]:
     return {"policy note": "\n".join(lines)} if lines else {}
 
 
-def audit(project: Project, place: Place, trust_file: Path | None = None) -> Audit:
+def audit(project: Project, place: Place, trust_file: Path | None = None, sandbox: str = SANDBOXES[0]) -> Audit:
     """Check everything that is published in an image. What is wrong with it is returned, not raised."""
     with place.open() as image:
         logger.info("auditing %s in %s", place.prefix, place.image)
         prefix = InstallPrefix.at(image, place.prefix)
         record, facts = prefix.require_record(), place.facts(image)
-        found = Auditor(project, load_trust(project, trust_file), prefix).everything(record)
-    return Audit(record, facts, found.problems, found.not_checked)
+        auditor = Auditor(project, load_trust(project, trust_file), prefix, ExecutionContext(Settings(sandbox=sandbox)))
+        return Audit(facts, auditor.everything(record), record)
 
 
 def rollback(project: Project, graph: str, place: Place, trust_file: Path | None = None) -> Rollback:
     """Make a graph's previous version current again, if it still passes an audit."""
     with place.open() as image:
-        digest, not_checked = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(graph)
-        return Rollback(digest, place.facts(image, is_changed=True), not_checked)
+        digest, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(graph)
+        return Rollback(place.facts(image, is_changed=True), found, digest)
 
 
 def prune(project: Project, graphs: Sequence[str], place: Place, keep: int, trust_file: Path | None = None) -> Pruning:
     """Remove old versions of these graphs, or of all."""
     with place.open() as image:
-        removed, not_checked = Publisher(project, load_trust(project, trust_file), image, place.prefix).prune(
-            graphs, keep
-        )
-        return Pruning(removed, place.facts(image, is_changed=bool(removed)), not_checked)
+        removed, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).prune(graphs, keep)
+        return Pruning(place.facts(image, is_changed=bool(removed)), found, removed)
 
 
 def new_image(project: Project, folder: Path, target: str) -> None:
     """Write the virtual device's root file system, recorded as being for `target`."""
-    from npuseal.execution.context import ExecutionContext
-
     system = ExecutionContext().simulator_files.root_for(project.target(target).abi)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists", "Choose a new or an empty folder.")

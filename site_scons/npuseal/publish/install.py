@@ -4,19 +4,22 @@ import contextlib
 import logging
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
 from npuseal import files
 from npuseal.bundle.verify import Verified
 from npuseal.errors import InputError, RefusedError
+from npuseal.execution.context import ExecutionContext
+from npuseal.findings import UNCHECKED_DRIVER
 from npuseal.images.labels import labelled
 from npuseal.images.tree import Change, Changes, Image, NewFile, NewLink, Removal, Tree
+from npuseal.nbg.contract import require_real_chip
 from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
-from npuseal.publish.audit import Auditor, Findings, NotChecked, require_none
+from npuseal.publish.audit import Auditor, Findings, require_none
 from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, earlier_approval, shipped_modes
 from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
 from npuseal.trust.approval import unchecked_claim
@@ -46,6 +49,7 @@ def load_trust(project: Project, path: Path | None) -> Trust:
 
 def load_approved(project: Project, path: Path, trust: Trust) -> Approved:
     verified, beside = project.verified(path), approval_path(path)
+    require_real_chip(verified.nbg, str(path), verified.target)
     if not beside.exists():
         raise RefusedError(
             f"{path} is not approved: there is no {beside}", f"Run `npuseal approve {path} --key NAME.key`."
@@ -61,15 +65,21 @@ class Publisher:
     trust: Trust
     image: Image
     prefix_folder: str = DEFAULT_PREFIX
+    context: ExecutionContext = field(default_factory=ExecutionContext)
 
     @property
     def prefix(self) -> InstallPrefix:
         return InstallPrefix.at(self.image, self.prefix_folder)
 
     def publish(
-        self, bundles: Sequence[Approved], target: str | None = None, *, allow_older: bool = False
-    ) -> tuple[list[str], list[NotChecked]]:
-        """Returns the graphs that changed, and what could not be checked."""
+        self,
+        bundles: Sequence[Approved],
+        target: str | None = None,
+        *,
+        allow_older: bool = False,
+        accept: Collection[str] = (),
+    ) -> tuple[list[str], Findings]:
+        """Returns the graphs that changed, and what their audit found."""
         prefix = self.prefix
         counts = Counter({each.approval.bundle: each.approval.graph for each in bundles}.values())
         if twice := [graph for graph, number in counts.items() if number > 1]:
@@ -90,7 +100,9 @@ class Publisher:
                 self._refuse_if_older(each.approval, before.current)
             changes, changed = changes | own, changed + [name] * bool(own)
         wanted = {each.approval.graph: each.approval.bundle for each in bundles}
-        return changed, self._commit(Record(target=record.target, graphs=graphs), changes, wanted)
+        return changed, self._commit(
+            Record(target=record.target, graphs=graphs), changes, wanted, needs_driver=UNCHECKED_DRIVER not in accept
+        )
 
     def renew(self, bundles: Sequence[Approved], *, allow_older: bool = False) -> list[str]:
         """Give published versions their newer approvals, and leave `current` alone. Returns the graphs that changed."""
@@ -106,7 +118,7 @@ class Publisher:
         self._commit(self.prefix.require_record(), changes, {})
         return changed
 
-    def prune(self, graphs: Sequence[str] = (), keep: int = 0) -> tuple[dict[str, list[str]], list[NotChecked]]:
+    def prune(self, graphs: Sequence[str] = (), keep: int = 0) -> tuple[dict[str, list[str]], Findings]:
         """Keep each graph's current version, and the `keep` that rollback would reach first. Returns those removed."""
         prefix, record, removed = self.prefix, self.prefix.require_record(), {}
         versions = dict(record.graphs)
@@ -124,18 +136,18 @@ class Publisher:
         current = {name: versions[name].current for name in removed}
         return removed, self._commit(Record(target=record.target, graphs=versions), changes, current)
 
-    def rollback(self, graph: str) -> tuple[str, list[NotChecked]]:
-        """Returns the digest that is current again, and what could not be checked."""
+    def rollback(self, graph: str) -> tuple[str, Findings]:
+        """Returns the digest that is current again, and what its audit found."""
         record = self.prefix.require_record()
         if len(history := self.prefix.versions(graph).history) < 2:
             raise RefusedError(f"{graph} has no earlier version in this image")
         versions = Versions(published=record.graphs[graph].published, history=history[:-1])
         logger.info("rolling %s back to %s", graph, versions.current)
         link = {self.prefix.path(graph, "current"): NewLink(versions.current)}
-        not_checked = self._commit(
+        found = self._commit(
             Record(target=record.target, graphs=record.graphs | {graph: versions}), link, {graph: versions.current}
         )
-        return versions.current, not_checked
+        return versions.current, found
 
     def _record_for(self, bundles: Sequence[Approved], target: str | None) -> Record:
         prefix = self.prefix
@@ -193,11 +205,13 @@ class Publisher:
             f"{folder}/{name}": NewFile(contents[name], mode) for name, mode in shipped_modes(bundle.manifest).items()
         }
 
-    def _commit(self, record: Record, changes: Changes, current: Mapping[str, str]) -> list[NotChecked]:
+    def _commit(
+        self, record: Record, changes: Changes, current: Mapping[str, str], *, needs_driver: bool = False
+    ) -> Findings:
         prefix, found = self.prefix, Findings()
 
         def accept(tree: Tree) -> None:
-            auditor = Auditor(self.project, self.trust, InstallPrefix(tree, prefix.folder))
+            auditor = Auditor(self.project, self.trust, InstallPrefix(tree, prefix.folder), self.context)
             failing = []
             for graph, digest in current.items():
                 found.extend(version := auditor.version(record.target, graph, digest, is_current=True))
@@ -205,6 +219,14 @@ class Publisher:
                 if (link := tree.find(path := prefix.path(graph, "current"))) is None or link.target != digest:
                     raise RefusedError(f"{path} was changed by hand", "Run `npuseal audit`.")
             require_none(found.problems, f"{', '.join(failing)} would not work in this image", "Nothing was changed.")
+            if needs_driver and (unchecked := ", ".join(found.unchecked_repacks)):
+                raise RefusedError(
+                    "\n  ".join(
+                        [f"the image's driver could not check the repacked NBG of {unchecked}", *found.describe()]
+                    ),
+                    "A driver may load a repacked NBG and read it wrongly. Nothing was changed. Try it on the board "
+                    f"with `npuseal run BUNDLE qualify --device URL`, then publish with --accept {UNCHECKED_DRIVER}.",
+                )
 
         for graph in current:  # or a write could follow a link out of the image
             if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
@@ -216,4 +238,4 @@ class Publisher:
             self.image.commit(prefix.folder, {}, accept)
         else:
             accept(self.image)
-        return found.not_checked
+        return found

@@ -1,4 +1,4 @@
-"""Hold a published binary against the libraries that the loader would give it."""
+"""Hold a published binary against the libraries that the loader would give it, without running any."""
 
 import posixpath
 from collections.abc import Collection, Mapping
@@ -11,24 +11,27 @@ from npuseal.publish.linking import Linkage, Loaded
 from npuseal.targets.target import OPENVX_NAMES
 
 
-def check_loading(
-    tree: Tree, path: str, sealed: Collection[str], vtables: Mapping[str, int], nbg_version: int
-) -> Compatibility:
+def linkage_of(tree: Tree, path: str, sealed: Collection[str]) -> Linkage:
     """`sealed` has the paths of the libraries that were published with the binary at `path`."""
-    program = parse_elf(tree.read(path), path)
     # Binaries that were sealed before they had a run path have always been started with LD_LIBRARY_PATH.
-    library_path = [] if program.search_paths else sorted({posixpath.dirname(each) for each in sealed})
+    has_run_path = parse_elf(tree.read(path), path).search_paths
+    return Linkage(tree, path, [] if has_run_path else sorted({posixpath.dirname(each) for each in sealed}))
+
+
+def check_loading(
+    linkage: Linkage, sealed: Collection[str], vtables: Mapping[str, int], nbg_version: int
+) -> Compatibility:
+    tree, program = linkage.tree, linkage.program.elf
     assumed = [
         f"whether LD_LIBRARY_PATH will be set to {folder}: this bundle has no run path; build it again to get one"
-        for folder in library_path
+        for folder in linkage.library_path
     ]
-    linkage = Linkage(tree, path, library_path)
     displaced = [
         f"{library.path} would be loaded in place of the sealed {name}; relink what needs it without a run path"
         for name, library in linkage.libraries.items()
         if name in map(posixpath.basename, sealed) and tree.resolve(library.path) not in sealed
     ]
-    tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), _driver(linkage)
+    tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), driver_of(linkage)
     misnamed = [
         f'the image has its driver as {driver.path}: build for a target with abi.openvx = "{driver.name}"'
         for name in program.needed
@@ -38,7 +41,7 @@ def check_loading(
     return Compatibility((*linkage.problems, *misnamed, *displaced), (*assumed, *linkage.not_checked)) + suited
 
 
-def _driver(linkage: Linkage) -> Loaded | None:
+def driver_of(linkage: Linkage) -> Loaded | None:
     """If a library is missing, it may be the one that leads to the driver; that is judged all the same."""
     loaded = (each for name, each in linkage.libraries.items() if name.startswith(OPENVX_NAMES))
     unreached = () if linkage.is_complete else filter(None, map(linkage.find, OPENVX_NAMES))

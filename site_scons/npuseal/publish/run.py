@@ -1,15 +1,20 @@
 """Run a graph as it is published, with the image's own libraries."""
 
-import posixpath
+import contextlib
+from dataclasses import replace
 from pathlib import Path
 
-from npuseal.errors import InputError
+from npuseal import files
+from npuseal.bundle.members import TWIN
+from npuseal.bundle.seal import open_bundle
+from npuseal.errors import BlockedError, InputError, NpusealError
 from npuseal.execution.modes import Runnable
 from npuseal.execution.run import Ran, Replayed, RunRequest, run
 from npuseal.images import open_image
 from npuseal.project import Project
-from npuseal.publish.audit import current_version
+from npuseal.publish.audit import Published, current_version
 from npuseal.publish.prefix import InstallPrefix
+from npuseal.schema import Bytes
 
 
 def run_published(project: Project, image: Path, prefix: str, graph: str, request: RunRequest) -> Ran | Replayed:
@@ -21,6 +26,21 @@ def run_published(project: Project, image: Path, prefix: str, graph: str, reques
         raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
     with open_image(image) as tree:
         found = current_version(project, InstallPrefix.at(tree, prefix), graph)
-    digest = posixpath.basename(found.folder)
-    runnable = Runnable(digest, found.manifest, found.graph, found.files, found.bundle.arithmetic)
+    runnable = Runnable.of(found.bundle)
+    if TWIN in found.manifest.files:
+        runnable = replace(runnable, members={**runnable.members, TWIN: _twin(project, found)})
     return run(project, runnable, request, project.root / "dist" / "images.evidence", image)
+
+
+def _twin(project: Project, published: Published) -> Bytes:
+    """It stays out of the image, so it is taken from a bundle that has the same one."""
+    manifest = published.manifest
+    for path in sorted((project.root / "dist").glob(f"{manifest.graph}*-{manifest.target}.tar")):
+        with contextlib.suppress(NpusealError):
+            bundle = open_bundle(files.read(path), str(path))
+            if bundle.manifest.files.get(TWIN) == manifest.files[TWIN]:
+                return bundle.member(TWIN)
+    raise BlockedError(
+        f"the simulator runs a twin of this NBG for {manifest.target}, and an image holds none",
+        f"Put the bundle that was published in dist/, as {manifest.graph}-{manifest.target}.tar.",
+    )

@@ -251,4 +251,6 @@ def _publish(project: Project, options: Options, bundles: list[Path]) -> str:
 
     assert options.image is not None  # noqa: S101 - or nothing is published
     place = Place(options.image, options.prefix or DEFAULT_PREFIX, options.partition, dict(options.mounts))
-    return publish(project, bundles, place, trust_file=options.trust).describe()
+    return publish(
+        project, bundles, place, trust_file=options.trust, accept=options.accept, sandbox=options.sandbox
+    ).describe()

@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints, model_validator
 
 from npuseal.errors import InputError
 from npuseal.schema import Bytes, Model, Name, validate
+from npuseal.targets import Runtime
 from npuseal.targets.profile import Profile
 from npuseal.targets.releases import CURRENT, RELEASES, WAY_FORWARD
 from npuseal.text import load_toml
@@ -27,6 +28,13 @@ class Chip(Model):
     product_id: Word
     eco_id: Word
     customer_id: Word  # what an NBG's header calls the product
+
+
+class Sram(Model):
+    """The on-chip memory that the board's kernel offers."""
+
+    vip_bytes: Word
+    axi_bytes: Word = 0
 
 
 class ChipArithmetic(Model):
@@ -90,6 +98,12 @@ class Target(Model):
     description: str = ""
     notes: str = ""
     chip: Chip
+    sram: Sram | None = None  # without it, the simulator assumes its own sizes
+    clock_mhz: Annotated[int, Field(ge=1, strict=True)] | None = None  # without it, the vendor's assumption stands
+    # In simulation mode the compiler leaves out what the simulator cannot compute, and makes an NBG for no real chip.
+    mode: Literal["export", "simulation"] = "export"
+    simulator_runs_export: bool = False  # if not, a twin is compiled in simulation mode, and runs in the NBG's place
+    runtime: Runtime = "timvx"  # unless the build says otherwise, or brings a TIM-VX
     nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
     device_sets_nbg_version: bool = False  # what the board itself compiled may have any version
     firmware: Firmware | None = None
@@ -101,6 +115,10 @@ class Target(Model):
     proven_operations: tuple[str, ...] = ()  # with these alone, a pinned NBG needs no device evidence
     host_compiler: HostCompiler = HostCompiler()
     device: Profile = Profile()
+
+    @property
+    def needs_twin(self) -> bool:
+        return self.mode == "export" and not self.simulator_runs_export
 
     def with_vtables(self, vtables: dict[str, int]) -> "Target":
         return self.model_copy(update={"abi": self.abi.model_copy(update={"vtables": vtables})})

@@ -8,6 +8,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal
 
 from npuseal.backend.plan import Plan
@@ -44,11 +45,14 @@ class Layer(Model):
     read_bytes: int  # from and to main memory
     write_bytes: int
 
+    def describe(self) -> str:
+        return f"{self.kernel} ({self.operation}) on the {self.engine} engine for {list(self.nodes)}"
+
 
 class Profile(Model):
     format: Literal[1] = 1
     layers: tuple[Layer, ...]
-    clock_mhz: int  # that the vendor assumes
+    clock_mhz: int  # the board's, or else what the vendor assumes
     sram_bytes: int  # the most on-chip memory in use at once
     pool_bytes: int  # the main memory that the NBG asks for, for the tensors between its layers
 
@@ -59,16 +63,24 @@ class Profile(Model):
     def fits(self, graph: Graph) -> bool:
         return {name for layer in self.layers for name in layer.nodes} <= {node.name for node in graph.nodes}
 
+    def first_difference(self, other: "Profile") -> tuple[str, str] | None:
+        """The first layer that each has, where the two compiles did not choose the same engine and kernel."""
+        own, others = ([layer.describe() for layer in each.layers] for each in (self, other))
+        return next((pair for pair in zip_longest(own, others, fillvalue="nothing") if pair[0] != pair[1]), None)
+
     def on_shaders(self, graph: Graph) -> list[Node]:
         """The convolutions that fell to the shader cores."""
         names = {name for layer in self.layers if layer.engine == "shader" for name in layer.nodes}
         return [node for node in graph.nodes if node.op == "Conv" and node.name in names]
 
 
-def parse_profile(log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int) -> Profile:
-    """`layer_ids` and `pool_bytes` are the NBG's. Nothing else of the log is kept, as it holds addresses."""
+def parse_profile(
+    log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int, startup_layers: int = 0
+) -> Profile:
+    """The last three are the NBG's. Nothing else of the log is kept, as it holds addresses."""
+    found = list(BLOCK.finditer(log))
     tiles = defaultdict(list)  # a large operation is done, and listed, in several
-    for block in BLOCK.finditer(log):
+    for block in found[: len(found) - startup_layers]:
         tiles[block["layer_id"], block["operation_id"]].append(block)
     listed = sorted({layer for layer, _ in tiles}, key=int)
     ids = dict(zip(listed, sorted(layer_ids), strict=True)) if len(listed) == len(layer_ids) else {}

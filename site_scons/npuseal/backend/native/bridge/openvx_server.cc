@@ -1,17 +1,14 @@
 // The x86-64 end of the OpenVX bridge: makes each call on the vendor's real driver.
-#include <sys/prctl.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <map>
 #include <tuple>
 
 #include "guarded.h"
 #include "openvx_wire.h"
+#include "simulator.h"
 
 namespace bridge {
-
-void lost_peer() { _exit(0); }  // the program is done
 
 namespace {
 
@@ -57,7 +54,7 @@ class Server {
   void import_kernel() {
     const auto context = wire_.receive<Reference>();
     const auto kind = wire_.receive_vector<char>();
-    auto nbg = wire_.receive_vector<char>();
+    auto nbg = simulated_nbg(wire_.receive_vector<char>());
     const Reference kernel = vxImportKernelFromURL(context, kind.data(), nbg.data());
     nbgs_[kernel] = std::move(nbg);
     wire_.send(kernel);
@@ -100,7 +97,6 @@ class Server {
 }  // namespace bridge
 
 int main() {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  setvbuf(stdout, nullptr, _IONBF, 0);  // the vendor's last words must survive its crash
+  bridge::watch_simulator();
   for (bridge::Server server;;) server.serve_one();
 }

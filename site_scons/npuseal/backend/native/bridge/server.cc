@@ -1,20 +1,17 @@
 // The x86-64 end of the bridge: makes each call on the vendor's real library.
-#include <sys/prctl.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <map>
 
 #include "guarded.h"
 #include "server_kernels.h"
+#include "simulator.h"
 #include "tim/vx/context.h"
 #include "tim/vx/ops/nbg.h"
 #include "tim/vx/tensor.h"
 #include "wire.h"
 
 namespace bridge {
-
-void lost_peer() { _exit(0); }  // the program is done
 
 namespace {
 
@@ -77,7 +74,7 @@ class Server {
   void create_nbg() {
     const auto inputs = wire_.receive<size_t>();
     const auto outputs = wire_.receive<size_t>();
-    const char* nbg = kept_.emplace_back(wire_.receive_vector<char>()).data();
+    const char* nbg = kept_.emplace_back(simulated_nbg(wire_.receive_vector<char>())).data();
     keep(graph_->CreateOperation<ops::NBG>(nbg, inputs, outputs));
   }
 
@@ -138,9 +135,8 @@ class Server {
 }  // namespace bridge
 
 int main() {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  setvbuf(stdout, nullptr, _IONBF, 0);  // the vendor's last words must survive its crash
   using namespace bridge;
+  watch_simulator();
   Wire wire{fdopen(kRequests, "r"), fdopen(kReplies, "w")};
   std::map<uint32_t, Server> servers;
   for (uint32_t graph = 0;;) {
