@@ -18,10 +18,13 @@ from npuseal.backend.chip.profile import parse_profile
 from npuseal.backend.chip.reference import Reference
 from npuseal.backend.lowerings import lower
 from npuseal.errors import RefusedError
+from npuseal.execution.probes import profile_of
+from npuseal.execution.vendor import compile_once
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
 from npuseal.graph.per_channel import with_one_scale
 from npuseal.graph.validate import validate
+from npuseal.nbg import parse
 from sketches import Sketch, prober, simulate
 
 TARGETS = ("sim", "stm32mp25", "imx8mp", "a311d", "s905d3")
@@ -185,3 +188,12 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
         graph = import_model(Path(folder, f"{name}.tflite"), name).graph
         comparison, rules = simulate(context, graph, target)
         assert (comparison.differing, "unmodelled" in rules) == (0, False)
+
+
+@pytest.mark.parametrize("target", ["imx8mp", "stm32mp25"])
+def test_the_layers_that_the_vendor_appends_for_a_real_chip_are_no_nodes(context, target):
+    graph, probe = run_passes(Chain("int8", 1, has_shaders=False).graph()), prober(context, target)
+    nbg = parse(compile_once(probe.compiler, "export", probe.task(graph, lower(graph), is_export=True)), "n")
+    profile = profile_of(probe.compiler.outcomes["export"], lower(graph), nbg)
+    assert len(profile.layers) < len(nbg.layers)
+    assert choose_arithmetic(graph, probe.target.arithmetic, profile).unmodelled == ()

@@ -1,7 +1,5 @@
 """Every operation through the real compiler and simulator, and every rule that stops one before it."""
 
-import re
-
 import pytest
 
 from bundles import DEFAULTS, flipped
@@ -220,9 +218,3 @@ def test_weights_do_not_pass_through_source_text_and_policy_checks_each_byte(con
 @pytest.mark.slow
 def test_every_shipped_graph_builds(project):
     assert project.scons("graph=all", "-j2").stdout.count("on the simulator, not on hardware") == 5
-
-
-def test_every_board_gets_an_nbg_for_its_own_chip(project):
-    products = {"stm32mp25": "0x15", "a311d": "0x88", "s905d3": "0x99", "imx8mp": "0x9f"}
-    summaries = project.scons("graph=erf_mask", f"target={','.join(products)}", "-j2").stdout
-    assert dict(re.findall(r"Sealed dist/erf_mask-(\w+).tar\n.*\n.*product (\w+)", summaries)) == products

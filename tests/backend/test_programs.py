@@ -13,7 +13,7 @@ from npuseal.backend.native.programs import SOURCES
 from npuseal.backend.native.render import c_string
 from npuseal.devices.device import Task
 from npuseal.errors import RefusedError
-from npuseal.execution.vendor import LoggingDevice, compile_twice, lines_that_matter
+from npuseal.execution.vendor import LoggingDevice, compile_task, compile_twice, lines_that_matter
 from npuseal.policy.elf import parse_elf
 from npuseal.sandbox import Limits, Outcome
 from npuseal.tools import Tool, require
@@ -123,7 +123,7 @@ class Scripted:
 )
 def test_status_zero_alone_proves_nothing(tmp_path, results, message):
     with pytest.raises(RefusedError, match=message):
-        compile_twice(LoggingDevice(Scripted(*results), tmp_path), b"", LIMITS)
+        compile_twice(LoggingDevice(Scripted(*results), tmp_path), compile_task(b"", LIMITS))
 
 
 def test_the_vendors_first_complaint_is_shown():

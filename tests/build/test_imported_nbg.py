@@ -16,7 +16,7 @@ from nbg_files import TensorSpec, build_nbg
 from npuseal.bundle.seal import open_bundle
 from npuseal.bundle.verify import verify
 from npuseal.errors import InputError, RefusedError
-from npuseal.execution.vendor import LoggingDevice, compile_twice
+from npuseal.execution.vendor import LoggingDevice, compile_task, compile_twice
 from npuseal.frontends.contract import contract_text
 from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Oracle
@@ -278,7 +278,10 @@ def test_a_fixed_point_nbg_runs(project, context):
     )
     project.write(
         "erf.nb",
-        compile_twice(LoggingDevice(context.device(target), project / "logs"), program.binary, context.limits(erf)),
+        compile_twice(
+            LoggingDevice(context.device(target), project / "logs"),
+            compile_task(program.binary, context.limits(erf)),
+        ),
     )
     assert "fixed point at position 7" in project.npuseal("nbg", "erf.nb", "--to-graph", "mask").stdout
     x = X.view(np.int8)

@@ -10,7 +10,7 @@ from binaries import CROSS
 from board_libraries import driver_library
 from npuseal.images.folder import Folder
 from npuseal.publish.linking import Linkage
-from npuseal.publish.loading import check_loading
+from npuseal.publish.loading import check_loading, linkage_of
 
 MAIN = "int f(void); int main(void) { return f(); }"
 PLAIN = "int f(void) { return 0; }"
@@ -128,7 +128,7 @@ def test_a_configured_folder_is_reached_only_through_the_cache(image):
 
 
 def loading(root, sealed=("/opt/lib/libf.so", "/opt/lib/libg.so")):
-    return check_loading(Folder(root), "/opt/bin/main", sealed, {}, 0x10020)
+    return check_loading(linkage_of(Folder(root), "/opt/bin/main", sealed), sealed, {}, 0x10020)
 
 
 def test_the_images_library_must_not_displace_a_sealed_one(image):

@@ -13,7 +13,7 @@ from binaries import NATIVE
 from bundles import DEFAULTS
 from npuseal.devices.simulator import SYSTEM
 from npuseal.errors import BlockedError, RefusedError
-from npuseal.execution.vendor import LoggingDevice, compile_twice
+from npuseal.execution.vendor import LoggingDevice, compile_task, compile_twice
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.nbg.contract import check_nbg
 from npuseal.project import Project
@@ -118,7 +118,9 @@ def test_the_sandbox_holds_the_closure_and_nothing_else_of_any_vendors(qualified
 def test_the_route_compiles_and_status_0_alone_is_not_enough(qualified, context, tmp_path):
     target, graph = qualified.target, load_graph(DEFAULTS, "fixed_conv")
     device, program = compiler(qualified / "evidence.json", target, context), context.programs(target)
-    nbg = compile_twice(LoggingDevice(device, tmp_path), program.compile_program(graph).binary, context.limits(graph))
+    nbg = compile_twice(
+        LoggingDevice(device, tmp_path), compile_task(program.compile_program(graph).binary, context.limits(graph))
+    )
     assert (device.origin, check_nbg(nbg, "", graph, target).product) == ("no-kernel-sdk", 0x10000020)
     assert sha256(nbg) == qualified.evidence.attempt.files[NBG_FILE].sha256
 

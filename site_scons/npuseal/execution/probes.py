@@ -31,8 +31,7 @@ FAULTS = {1, 128 + 6, 128 + 8, 128 + 11}  # refused, aborted, divided by zero, c
 def profile_of(outcome: Outcome, plan: Plan, nbg: Nbg) -> Profile:
     """Of a profiled compile on the simulator."""
     log, trace = outcome.stdout + outcome.stderr, outcome.files.get(f"{COMPILE_ROOT}/a1-scratch/{TRACE_FILE}", b"")
-    startup_layers = len(nbg.layers) - len(nbg.layer_ids)
-    return parse_profile(log.decode(errors="replace"), trace, plan, nbg.layer_ids, nbg.pool_bytes, startup_layers)
+    return parse_profile(log.decode(errors="replace"), trace, plan, nbg.layer_ids, nbg.pool_bytes)
 
 
 @dataclass(frozen=True)

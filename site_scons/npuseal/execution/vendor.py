@@ -29,7 +29,7 @@ progress = logging.getLogger("npuseal.progress")
 
 SHARED_WORK, SINGLE_WORK, MAX_PARTS = 1_000_000, 30_000_000, 8  # multiplications in a frame; simulators at once
 
-ALARMING = re.compile(r"^E \[|error|assert|fail|cannot|not support|invalid", re.IGNORECASE)
+ALARMING = re.compile(r"^E \[|error|exception|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
 
 

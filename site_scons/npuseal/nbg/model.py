@@ -77,7 +77,7 @@ class Nbg:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     layers: tuple[str, ...]
-    layer_ids: tuple[int, ...]  # of the network's own. In export mode, those of the start-up operations follow them
+    layer_ids: tuple[int, ...]
     is_simulation_mode: bool  # compiled for the simulator's cut-down chip, and for no real one
     pool_bytes: int  # the memory that it asks for, for the tensors between its layers
     sections: tuple[Section, ...]  # in file order

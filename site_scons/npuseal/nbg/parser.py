@@ -43,7 +43,7 @@ def examine(data: Bytes, source: str) -> tuple[Nbg, RefusedError | None]:
             inputs=records.read_tensors(file, Type.INPUTS, "input"),
             outputs=records.read_tensors(file, Type.OUTPUTS, "output"),
             layers=records.read_layers(file),
-            layer_ids=records.read_layer_ids(file),
+            layer_ids=tuple(number for (number,) in file.records(Type.LAYERS, "64xI")),
             is_simulation_mode=records.is_simulation_mode(file),
             pool_bytes=records.read_pool_bytes(file),
             sections=tuple(file.sections.values()),

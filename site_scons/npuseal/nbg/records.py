@@ -39,11 +39,6 @@ def is_simulation_mode(file: Container) -> bool:
     return has_the_bit and not file.data[FEATURES] & OCB_COUNTER
 
 
-def read_layer_ids(file: Container) -> tuple[int, ...]:
-    layers = (layer for kind, _, layer in file.records(Type.OPERATIONS, "3I") if kind not in {Kind.START, Kind.END})
-    return tuple(number for (number,) in file.records(Type.LAYERS, "64xI"))[: max(layers, default=-1) + 1]
-
-
 def read_layers(file: Container) -> tuple[str, ...]:
     return tuple(_name(f"layer {i}", name) for i, (name,) in enumerate(file.records(Type.LAYERS, "64s")))
 

@@ -12,6 +12,7 @@ from npuseal.policy.vtables import release_of, vtables_of
 
 # What the driver prints as it refuses an NBG that is too new. The comparison that leads there holds the limit.
 REFUSAL = re.compile(re.escape(b"%s[%d]: binary version: 0x%x, current version: 0x%x"))
+VERSION_UNKNOWN = "whether the driver loads NBG version"
 FUNCTION_REACH = 4096  # how many bytes from the message that comparison may be
 LOOK_BACK = 16  # instructions
 OPPOSITE = {"hi": "ls", "ls": "hi", "hs": "lo", "lo": "hs"}
@@ -61,7 +62,7 @@ def _check_driver(driver: Elf | None, version: int) -> Compatibility:
     if (newest := newest_nbg_version(driver) if driver else None) is None:
         absent = "no libOpenVX was found among the libraries that the runner loads"
         reason = "the version check in its libOpenVX could not be read" if driver else absent
-        return Compatibility(not_checked=(f"whether the driver loads NBG version {version:#010x}: {reason}",))
+        return Compatibility(not_checked=(f"{VERSION_UNKNOWN} {version:#010x}: {reason}",))
     if version <= newest:
         return Compatibility()
     problem = (

@@ -18,6 +18,7 @@ from npuseal.execution.modes import Runnable
 from npuseal.graph.model import Graph
 from npuseal.images.tree import Entry, Tree
 from npuseal.nbg.contract import require_real_chip
+from npuseal.policy.driver import VERSION_UNKNOWN
 from npuseal.project import Project
 from npuseal.publish.driver import has_real_driver, load_on_driver
 from npuseal.publish.linking import Linkage
@@ -206,6 +207,8 @@ class Auditor:
         if not found.problems:  # nothing runs that is not approved
             with _caught(found, "unloadable", f"{graph}/bin/run"):
                 found.extend(self._on_driver(published))
+        if found.loaded:  # which settles what could not be read from the driver's bytes
+            found.not_checked = [each for each in found.not_checked if not each.detail.startswith(VERSION_UNKNOWN)]
         return found
 
     def _loading(self, published: Published) -> Findings:

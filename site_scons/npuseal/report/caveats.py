@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from npuseal.bundle.manifest import STAND_INS
 from npuseal.report.review import Review
 from npuseal.text import count
 
@@ -23,6 +24,10 @@ def _running(review: Review) -> Caveats:
         yield "That it works on hardware", f"{sealed}. No evidence shows a pass on a device."
     elif "qualify" not in modes:
         yield "That it is right on hardware", "It ran on a device, but has not passed qualify on one."
+    if qualification.nbg == "twin" and "qualify" not in modes:
+        yield "That the shipped NBG computes rightly", f"It has not run. What ran is {STAND_INS['twin']}."
+    if review.verified.nbg.is_simulation_mode and target.mode == "export":
+        yield "That it is for the real chip", "It was compiled in simulation mode. Build it again."
     if failed := sum(each.verdict == "failed" for each in review.evidence):
         yield "That it always finishes", f"The evidence holds {count(failed, 'failed run')}."
     operations = {node.op for node in review.bundle.graph.nodes}

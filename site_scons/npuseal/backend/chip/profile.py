@@ -74,13 +74,15 @@ class Profile(Model):
         return [node for node in graph.nodes if node.op == "Conv" and node.name in names]
 
 
-def parse_profile(
-    log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int, startup_layers: int = 0
-) -> Profile:
-    """The last three are the NBG's. Nothing else of the log is kept, as it holds addresses."""
+def parse_profile(log: str, trace: bytes, plan: Plan, layer_ids: Sequence[int], pool_bytes: int) -> Profile:
+    """`layer_ids` and `pool_bytes` are the NBG's. Nothing else of the log is kept, as it holds addresses."""
     found = list(BLOCK.finditer(log))
+    # For a real chip, the vendor appends small layers that serve the hardware alone. It logs each as layer 0 again.
+    appended = len(layer_ids) - len({block["layer_id"] for block in found})
+    if 0 < appended < len(found) and all(block["layer_id"] == "0" for block in found[-appended:]):
+        found, layer_ids = found[:-appended], sorted(layer_ids)[:-appended]
     tiles = defaultdict(list)  # a large operation is done, and listed, in several
-    for block in found[: len(found) - startup_layers]:
+    for block in found:
         tiles[block["layer_id"], block["operation_id"]].append(block)
     listed = sorted({layer for layer, _ in tiles}, key=int)
     ids = dict(zip(listed, sorted(layer_ids), strict=True)) if len(listed) == len(layer_ids) else {}
