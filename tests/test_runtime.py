@@ -102,7 +102,7 @@ def test_strict_raises_and_never_tries_again(erf):
     assert (session.counters.cpu_frames, session.counters.npu_starts) == (0, 1)
 
 
-@pytest.mark.parametrize(("member", "reason"), [("graph.nb", "the runner"), ("vectors/expected.bin", "disagrees")])
+@pytest.mark.parametrize(("member", "reason"), [("graph.nb", "CRC of the file"), ("vectors/expected.bin", "disagrees")])
 def test_a_runner_that_fails_its_first_vector_gets_no_frame(erf, context, right, member, reason):
     members = erf.bundle.members | {member: flipped(erf.bundle.member(member), -1)}
     damaged = replace(erf, bundle=replace(erf.bundle, members=members))

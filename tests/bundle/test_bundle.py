@@ -69,7 +69,7 @@ def repacked(members):
         (lambda data, members: repacked(dict(list(members.items())[:-1])), "is missing"),
         (lambda data, members: repacked(dict(reversed(members.items()))), "first file is not manifest.json"),
         (lambda data, members: repacked(members | {"SHA256SUMS": b""}), "disagree"),
-        (lambda data, members: data.replace(b'"format":2', b'"format":9', 1), "format 9.*\nUpgrade"),
+        (lambda data, members: data.replace(b'"format":3', b'"format":9', 1), "format 9.*\nUpgrade"),
         (lambda data, members: repacked(members | {"manifest.json": b" %b" % members["manifest.json"]}), "canonical"),
     ],
 )

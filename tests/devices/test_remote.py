@@ -359,8 +359,11 @@ def nbg(bundle):
 @pytest.mark.slow
 @both
 def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, project, built, url):
-    folder = standin.folder(project)
-    folder.scons("graph=erf_mask", "target=standin", f"device={url}", "-j2")
+    folder = standin.folder(project, needs_sandbox=True)
+    assert (
+        "the chip's own arithmetic, at every node"
+        in folder.scons("graph=erf_mask", "target=standin", f"device={url}").stdout
+    )
     bundle = folder.bundle(target="standin")
     assert nbg(bundle) == nbg(built.bundle())
     assert "simulator" in folder.npuseal("verify", bundle).stdout
@@ -376,14 +379,14 @@ def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, projec
 
 @pytest.mark.slow
 def test_a_device_checks_a_network_in_pieces_and_traces_it(standin, project):
-    folder = standin.folder(project)
+    folder = standin.folder(project, needs_sandbox=True)
     folder.scons("graph=mask_estimator", "target=standin", f"device={DROPBEAR}")
     records = [json.loads(path.read_text()) for path in sorted(folder.root.rglob("device-records/*.json"))]
     assert [record["command"][1] for record in records] == ["--a1", "--a2", "qualify", "--a1", "qualify"]
     assert "no layers" in folder.npuseal("profile", folder.bundle("mask_estimator", "standin"), status=3).stderr
     traced = json.loads(folder.npuseal("trace", "mask_estimator", "--target=standin", "--device", ADB, "--json").stdout)
     assert (traced["ran_on"], traced["first_wrong"]) == ("simulator", None)
-    assert {"sums0", "next_state", "mask"} <= {node["nodes"][-1] for node in traced["nodes"]}
+    assert {"features0", "next_state", "mask"} <= {node["nodes"][-1] for node in traced["nodes"]}
 
 
 def test_probe_and_preflight_read_the_tim_vx_and_the_driver(bench, project, built):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from boards import FIRMWARE, exported, load, own_driver, real_driver
 from bundles import DEFAULTS
-from cases import CASES, conv
+from cases import CASES
 from npuseal import import_model
 from npuseal.errors import RefusedError
 from npuseal.graph.passes import run_passes
@@ -28,7 +28,9 @@ from sketches import Sketch
 def graph():
     """It has several commands of each engine, a shader, buffers in SRAM and a buffer of its own."""
     s = Sketch()
-    x = s.node("Relu", conv(s, (1, 3, 12, 12), (8, 3, 3, 3), strides=[2, 2]))
+    x = s.input(1, 1, 12, 12)
+    x = s.node("Pad", x, like=x, pads=[0, 1, 0, 0, 0, 1, 0, 0])
+    x = s.node("Relu", s.node("Conv", x, s.constant(8, 3, 3, 3), strides=[2, 2]))
     x = s.node("Conv", s.node("Conv", x, s.constant(8, 8, 1, 1)), s.constant(8, 8, 3, 3))
     x = s.node("Reshape", s.node("Tanh", x, like=x), like=x, shape=[2, 36])
     return run_passes(s.graph(s.node("Softmax", s.node("Gemm", x, s.constant(10, 36), transB=1))))
@@ -161,6 +163,13 @@ def test_the_virtual_kernel_speaks_each_interface(patch):
     graph = one_case("Conv")
     original = exported(graph)
     assert load(own_driver(patch=patch), graph, repack(original, 0x1000F, "n"), original).status == 0
+
+
+def test_a_driver_whose_buffers_overlap_is_refused():
+    graph = one_case("Pad-channels")
+    original = exported(graph, "s905d3")  # which has no AXI SRAM, and so uses the pool
+    with pytest.raises(RefusedError, match=r"pool.* overlap"):
+        load(own_driver("SHARES_MEMORY"), graph, repack(original, 0x1000F, "n"), original, "s905d3")
 
 
 def test_a_driver_that_hangs_is_ended():

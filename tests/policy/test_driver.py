@@ -61,7 +61,7 @@ def test_both_mismatches_are_given_with_both_versions():
     found = check_compatibility(elf(tim_vx_library(is_new=False)), elf(driver_library(0x1000F)), VTABLES, 0x10020)
     tim_vx, driver = found.problems
     assert all(text in tim_vx for text in ("1.1.57", "1.2.22", "Graph::Run is at 64, not 72", "sdk=DIR"))
-    assert all(text in driver for text in ("up to 0x0001000f", "is 0x00010020", "device=", "nbg="))
+    assert all(text in driver for text in ("up to 0x0001000f", "is 0x00010020", "nbg_version="))
 
 
 @pytest.mark.parametrize("is_found", [True, False])

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 enum { NONE, CRASHES, HANGS, REFUSES, DROPS_OFFSETS, FLIPS_A_WEIGHT, SKIPS_AN_OPERATION, FREES_WEIGHTS, CUTS_THE_INPUT,
-       READS_ELSEWHERE, LEAVES_SRAM };
+       READS_ELSEWHERE, LEAVES_SRAM, SHARES_MEMORY };
 #if PATCH == 8
 enum { SIZE = 424, PAYLOAD = 32, CUSTOMER = 124, VIP = 148, AXI = 200, NODE = 64, ADDRESS = 40, POINTER = 48, COMMIT = 80 };
 #else
@@ -58,7 +58,7 @@ void *vxImportKernelFromURL(void *context, const char *kind, uint32_t *file) {
 void *vxCreateTensor2(void *context, struct { uint32_t rank, *sizes; } *shape) {
   uint32_t size = 1;
   for (uint32_t axis = 0; axis < shape->rank; ++axis) size *= shape->sizes[axis];
-  return allocate(size, 0);
+  return allocate(size, memset(malloc(size), 0x60, size));  // TIM-VX fills a tensor with its zero point
 }
 
 int vxSetParameterByIndex(void *node, uint32_t index, Memory *tensor) { return tensors[index] = tensor, 0; }
@@ -80,7 +80,7 @@ int vxProcessGraph(void *graph) {
       uint32_t *word = (uint32_t *)((patch[0] ? command->bytes : states) + patch[1]), source = patch[2], base = vip;
       if (source == 0) { *word |= command->address; continue; }
       if (source <= 2) base = tensors[patch[3] + (source == 2) * nbg[21]]->address;
-      if (source == 3 || source == 4) base = source == 3 ? pool->address : axi;
+      if (source == 3 || source == 4) base = source == 4 ? axi : FAULT == SHARES_MEMORY ? blocks->address : pool->address;
       if (source >= 5 && source <= 7) base = blocks->address + table[2 * patch[3]];
       if (FAULT == DROPS_OFFSETS) *word = 0;
       *word = patch[5] ? (*word & 0xfc000000) | (base + (*word & 0x3ffffff)) >> 6 : base + *word;

@@ -251,19 +251,19 @@ def test_the_driver_is_judged_though_the_tim_vx_that_leads_to_it_is_missing(shop
 
 
 @pytest.mark.slow
-def test_an_audit_says_would_load_only_when_all_was_read(shop, make_image):
+def test_an_audit_names_all_that_it_could_not_check(shop, make_image):
     replace(image := make_image(), "lib64/libtim-vx.so", tim_vx_library())
     replace(image, "lib64/libOpenVX.so", driver_library(0x10020))
-    assert put(shop, image, OLD).not_checked == []
-    assert "and would load" in shop.npuseal("audit", image).stdout
+    (unjudged,) = put(shop, image, OLD).found.not_checked
+    assert "what the image's own driver makes of the NBG" in unjudged.detail
 
     replace(image, "lib64/libOpenVX.so", driver_library(0x10020, condition="header[1] > header[3]"))
     for command in (["audit", image], ["publish", OLD, "--image", image]):
         text, report = shop.npuseal(*command).stdout, json.loads(shop.npuseal(*command, "--json").stdout)
-        (note,) = report["not_checked"]
+        note, _ = report["not_checked"]
         assert "whether the driver loads NBG version 0x00010020" in note["detail"]
         assert f"not checked: erf_mask: {note['detail']}" in text
-        assert "would load" not in text
+        assert "loaded:" not in text
 
 
 def test_a_target_that_stops_every_check_is_reported_once(shop, make_image, project):

@@ -81,7 +81,7 @@ def test_weights_that_a_rule_makes_are_made_first(project):
     [
         ("dist/erf_mask-sim.tar", lambda data: data[:9000], ["seal"]),
         ("dist/erf_mask-sim.tar", lambda data: flipped(data, 9000), ["seal"]),
-        ("build/sim/erf_mask/graph.nb", lambda data: flipped(data, 5000), ["compile"]),
+        ("build/sim/erf_mask/graph.nb", lambda data: flipped(data, 5000), ["repack"]),
         ("build/sim/erf_mask/qualification.json", lambda data: data.replace(b"simulator", b"device"), ["qualify"]),
     ],
 )

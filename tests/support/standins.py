@@ -121,10 +121,12 @@ class StandIn:
     def write(self, name, content):
         put(self.root / name, content)
 
-    def folder(self, project):
+    def folder(self, project, *, needs_sandbox=False):
         """The project, with the target `standin`, and with its commands run where they can reach this stand-in."""
         project.write("toolchains/targets/standin.toml", target_text())
         enter = ["nsenter", "--target", self.pid, "--user", "--net", "--preserve-credentials"]
+        if needs_sandbox:  # root must leave itself there, and these namespaces have no other user
+            enter += ["unshare", "--map-user=nobody", "--map-group=nogroup"]
 
         class Inside(Folder):
             def run(self, *command, **options):

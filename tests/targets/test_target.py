@@ -48,9 +48,9 @@ def test_a_build_warns_of_the_usual_driver_until_its_base_names_a_newer_one(proj
     project.write("toolchains/targets/ours.toml", 'extends = "base"')
     project.write("toolchains/targets/base.toml", 'extends = "a311d"')
     warning = "version 0x00010020, but the board's usual driver is Khadas's 6.4.8, which loads no NBG version after"
-    assert warning in project.scons("graph=erf_mask", "target=ours").stdout
+    assert warning in project.scons("graph=erf_mask", "target=ours", "nbg_version=0x10020").stdout
     assert warning in project.npuseal("verify", project.bundle(target="ours")).stdout
     project.write("toolchains/targets/base.toml", 'extends = "a311d"\nfirmware.newest_nbg_version = 0x00010020')
     summary = project.scons("graph=erf_mask", "target=ours").stdout
-    assert "Sealed" in summary
+    assert "version 0x00010020" in summary
     assert "warning" not in summary

@@ -32,9 +32,9 @@ class Compiled:
 
 
 def compile_graph(build: Build) -> Compiled:
-    graph, target, prober = build.graph, build.target, build.prober
     _container(build)  # a wrong one is refused before the wait
-    build.context.require_runnable(target, has_sdk=bool(build.libraries))
+    build.context.require_runnable(build.target, has_sdk=bool(build.libraries))  # before a device is touched
+    graph, target, prober = build.graph, build.target, build.prober
     is_export, limits = prober.is_virtual and target.mode == "export", build.context.limits(graph)
     task = vendor.compile_task(build.checked_binary("compile"), limits, build.libraries, is_export=is_export)
     with prober.naming_the_node(graph):

@@ -114,7 +114,7 @@ class Nbg:
             "crc_valid": self.crc_valid,
             "inputs": [tensor.describe() for tensor in self.inputs],
             "outputs": [tensor.describe() for tensor in self.outputs],
-            "simulation_mode": self.is_simulation_mode,
+            **({"simulation_mode": True} if self.is_simulation_mode else {}),
             "dynaio_entries": sum(s.records for s in self.sections if s.type == Type.DYNAIO_TABLE),
             "trailer_bytes": sum(r.size for r in self.regions if r.owner == "trailer"),
             "sections": [[s.type, s.offset, s.size] for s in self.sections],

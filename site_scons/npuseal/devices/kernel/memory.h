@@ -50,8 +50,9 @@ inline Node& node(uint32_t number) {
   return nodes[number];
 }
 
+// One byte throughout: zero, or the zero point that TIM-VX fills a new tensor with.
 inline bool is_untouched(const Node& each) {
-  return each.bytes == 0 || (each.pointer[0] == 0 && memcmp(each.pointer, each.pointer + 1, each.bytes - 1) == 0);
+  return each.bytes == 0 || memcmp(each.pointer, each.pointer + 1, each.bytes - 1) == 0;
 }
 
 // Appends to /tmp/commands. /tmp/memory gets each node as it is now: its address, its size, then its bytes.

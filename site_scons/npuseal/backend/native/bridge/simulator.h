@@ -33,6 +33,7 @@ ssize_t pass_on(void* descriptor, const char* text, size_t size) {
 
 void watch_simulator() {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  fflush(stdout);  // what it said as it was loaded
   static int descriptors[] = {STDOUT_FILENO, STDERR_FILENO};
   stdout = fopencookie(&descriptors[0], "w", {nullptr, pass_on, nullptr, nullptr});
   stderr = fopencookie(&descriptors[1], "w", {nullptr, pass_on, nullptr, nullptr});
