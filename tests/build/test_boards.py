@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import OpResolverType
 
 from boards import exported
 from cases import CASES
@@ -20,6 +21,7 @@ from npuseal.nbg.repack import repack
 from npuseal.project import Project
 from projects import Folder, stages_run
 from sketches import Sketch, prober
+from tflite_files import TfliteNet, litert
 
 
 def write_conv(project, bias=0):
@@ -141,18 +143,15 @@ def test_an_imported_nbg_that_the_simulator_cannot_run_is_not_qualified(project)
     assert "there is no twin" in project.npuseal("run", project.bundle("conv", "stm32mp25"), "qualify", status=3).stderr
 
 
-# mobilenet_v1_1.0_224_quant.tflite, and TensorFlow's grace_hopper.bmp.
+# mobilenet_v1_1.0_224_quant.tflite, and LiteRT's grace_hopper.bmp, of 517 by 606 pixels.
 if folder := os.environ.get("NPUSEAL_BOARD_CORPUS"):
 
     def resized_as_in_cpp(picture):
-        """By LiteRT's bilinear kernel, with no half pixel, and then cut to whole numbers."""
-        values = np.asarray(picture, np.float32)
-        for axis in (0, 1):
-            at = np.arange(224, dtype=np.float32) * np.float32(values.shape[axis] / 224)
-            low, high = (values.take(each.astype(int), axis, mode="clip") for each in (np.floor(at), np.ceil(at)))
-            part = np.expand_dims(at - np.floor(at), (1 - axis, 2))
-            values = low * (1 - part) + high * part
-        return values.astype(np.uint8)
+        """By LiteRT's bilinear kernel, and then cut to whole numbers."""
+        net, values = TfliteNet("float32"), np.asarray(picture, np.float32)[None]
+        y = net.op("RESIZE_BILINEAR", [net.input(values.shape, name="x"), [224, 224]], net.tensor((1, 224, 224, 3)))
+        (resized,) = litert(net.file(y), {"x": values}, kernels=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+        return resized[0].astype(np.uint8)
 
     def resized_by_pillow(picture):
         return np.asarray(picture.resize((224, 224)))

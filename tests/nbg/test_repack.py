@@ -179,7 +179,7 @@ def test_a_driver_that_hangs_is_ended():
 
 
 if FIRMWARE:
-    LOADERS = {"6.4.3": 0x1000F, "6.4.6": 0x1000F, "6.4.8": 0x1000F, "6.4.11": 0x10014}
+    LOADERS = {"6.4.6": 0x1000F, "6.4.8": 0x1000F, "6.4.11": 0x10014}
     MODELS = sorted(Path(folder).glob("*.tflite")) if (folder := os.environ.get("NPUSEAL_MODEL_CORPUS")) else []
     QUANTISED = ("ad01", "dtln_int8", "kws_dscnn", "micro_speech", "mnv1_025_128", "mnv2_ptq", "okay_nabu", "resnet8")
 

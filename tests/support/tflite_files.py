@@ -131,9 +131,9 @@ def random_array(random, shape, dtype):
     return np.asarray(random.integers(np.iinfo(dtype).min + 1, np.iinfo(dtype).max, shape, dtype, endpoint=True))
 
 
-def _interpreter(data, **options):
+def _interpreter(data, kernels=OpResolverType.BUILTIN_REF, **options):
     """Only XNNPACK, the default, has MediaPipe's own operator."""
-    kernels = OpResolverType.AUTO if b"Convolution2DTransposeBias" in data else OpResolverType.BUILTIN_REF
+    kernels = OpResolverType.AUTO if b"Convolution2DTransposeBias" in data else kernels
     return Interpreter(model_content=data, experimental_op_resolver_type=kernels, **options)
 
 
@@ -144,9 +144,9 @@ def random_inputs(data, seed=0):
     return {each["name"]: random_array(random, each["shape"], each["dtype"]) for each in details}
 
 
-def litert(data, inputs, *, every_tensor=False):
+def litert(data, inputs, *, every_tensor=False, **options):
     """What LiteRT's reference kernels make of `inputs`: the outputs in order, or every tensor by name."""
-    interpreter = _interpreter(data, experimental_preserve_all_tensors=every_tensor)
+    interpreter = _interpreter(data, experimental_preserve_all_tensors=every_tensor, **options)
     interpreter.allocate_tensors()
     for each in interpreter.get_input_details():
         interpreter.set_tensor(each["index"], inputs[each["name"]])
