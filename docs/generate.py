@@ -69,7 +69,11 @@ Every operation is tested on the simulator. You can [add one](adding-an-operatio
 
 def arithmetic_rules() -> str:
     rows = (
-        [f"`{name}`", ", ".join(sorted(rule.ops)), " ".join((rule.prepare.__doc__ or "").split())]
+        [
+            f"`{name}`",
+            ", ".join(sorted(each.__name__ for each in rule.ops)),
+            " ".join((rule.prepare.__doc__ or "").split()),
+        ]
         for name, rule in ARITHMETIC_RULES.items()
     )
     introduction = """\

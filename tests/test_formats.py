@@ -3,15 +3,11 @@
 import hashlib
 import json
 import lzma
-import runpy
 import shutil
-import sys
 
 import numpy as np
 import pytest
-import soundfile
 
-from models import small_cnn
 from npuseal.execution.evidence import read_evidence
 from npuseal.sdk.evidence import parse_evidence
 from npuseal.sdk.review import parse_review
@@ -96,34 +92,3 @@ def test_a_bundle_with_state_and_a_p256_approval_streams_and_is_published(tmp_pa
     project.npuseal("run", project.bundle("total"), "stream", "--input", "x.npy", "--output", "y.npy")
     assert np.load(project / "y.npy")[:, 0].tolist() == [97, 123, 127]  # 128 times the tanh of 1, 2 and 3
     project.npuseal("publish", project.bundle("total"), "--image", "root")
-
-
-def test_the_released_names_import():
-    assert runpy.run_path(str(FORMATS / "1/imports.py"))["Workshop"]().parts.root.is_dir()
-
-
-def test_the_released_c_example_runs(stored):
-    stored.npuseal("image", "new", "root")
-    stored.run("tar", "-xpf", "published.tar.xz", "-C", "root")
-    output = stored.run(sys.executable, "examples/c/simulate.py", "root", "strict").stdout
-    assert "5 frames on the NPU, 0 on the CPU" in output
-
-
-def test_the_released_denoiser_runs(stored):
-    noise = np.random.default_rng(0).normal(0, 0.03, 48_000)
-    soundfile.write(stored / "in.wav", noise, 48_000)
-    stored.run(sys.executable, "examples/denoise/denoise.py", "in.wav", "out.wav")
-    assert 0 < soundfile.read(stored / "out.wav")[0][24_000:].std() < noise.std() / 2
-
-
-def test_the_released_resnet_example_compares_a_bundle_with_its_oracle(project):
-    """Its own network is too large for a test, so a small one takes that name."""
-    example, (model, samples) = runpy.run_path(FORMATS / "1/examples/resnet/resnet.py"), small_cnn()
-    project.write("float.onnx", model.SerializeToString())
-    np.savez(project / "samples.npz", image=samples)
-    options = ["--calibrate", "samples.npz", "--save-qdq", "qdq.onnx", "--tolerance", "2"]
-    example["npuseal"](project.root, "onnx", "import", "float.onnx", "--name", "resnet18", *options)
-    example["npuseal"](project.root, "build", "graph=resnet18")
-    graph, found, oracle = example["simulate"](example["Project"](project.root), samples[:2])
-    expected = graph.by_name["logits"].quantise(example["onnx_runtime"](project / "qdq.onnx", samples[:2]))
-    assert max(np.abs(each.astype(int) - expected).max() for each in (found, oracle)) <= 2

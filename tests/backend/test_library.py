@@ -83,7 +83,7 @@ def application(context, members):
 def test_every_mode_gives_the_oracles_bytes_and_can_be_opened_again(application, mode, counters):
     said = application(mode)
     assert (said["frame"], said["counters"]) == (RIGHT * 2, [counters] * 2)
-    assert (said["again"][0], said["closed"]) == ("this graph is already open", ["this graph is not open"])
+    assert said["closed"] == ["this graph is not open"] * 2
     assert said["short"][0].startswith("expected one whole input frame")
 
 
@@ -122,8 +122,7 @@ def failures(binary, policy=None):
 def test_it_exports_its_functions_and_nothing_else(members):
     symbols = parse_elf(members["lib/libnpuseal_erf_mask.so"], "b").symbols
     assert {each.name for each in symbols if each.is_defined and each.name} == {
-        f"npuseal_erf_mask_{name}"
-        for name in ("open", "run", "counters", "close", "create", "infer", "reset", "stats", "destroy", "message")
+        f"npuseal_erf_mask_{name}" for name in ("create", "infer", "reset", "stats", "destroy", "message")
     }
 
 

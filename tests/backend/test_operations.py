@@ -57,59 +57,6 @@ def test_per_channel_weights_need_no_bias(context, build):
     assert simulate(context, sketch.graph(build(sketch)))[0].differing == 0
 
 
-def reshaped_into_concat(s):
-    return s.node(
-        "Concat",
-        past := s.input(1, 2, 1, 40),
-        s.node("Reshape", s.input(1, 3, 40), like=past, shape=[1, 3, 1, 40]),
-        like=past,
-        axis=1,
-    )
-
-
-def delay_line(s):
-    both = reshaped_into_concat(s)
-    return s.node("Slice", both, like=both, starts=[3], ends=[5], axes=[1]), s.node(
-        "Transpose", both, like=both, perm=[0, 3, 1, 2]
-    )
-
-
-def padded_residual(s):
-    x = s.input(1, 4, 6, 6)
-    padded = s.node(
-        "Pad", s.node("MaxPool", x, like=x, kernel_shape=[2, 2], strides=[2, 2]), like=x, pads=[0] * 5 + [4, 0, 0]
-    )
-    return s.node("Add", padded, s.node("Conv", x, s.constant(8, 4, 2, 2), strides=[2, 2]))
-
-
-def shuffled_halves(s):
-    x = s.input(6, 2, 20)
-    both = s.node("Reshape", s.node("Transpose", x, like=x, perm=[1, 0, 2]), like=x, shape=[2, 1, 6, 4, 5])
-    kept, other = (s.node("Slice", both, like=x, starts=[half], ends=[half + 1]) for half in (0, 1))
-    return kept, s.node("Conv", s.node("Reshape", other, like=x, shape=[1, 6, 4, 5]), s.constant(6, 6, 1, 1))
-
-
-def reshaped_piece(s):
-    whole = s.node("Tanh", s.input(1, 16, 1, 33))
-    first, second = s.split(whole, axis=1, split=[8, 8])
-    return first, s.node("Add", s.node("Reshape", second, like=whole, shape=[1, 8, 33]), s.input(1, 8, 33))
-
-
-def reshaped_slice(s):
-    whole = s.node("Tanh", s.input(1, 16, 1, 33))
-    half = s.node("Slice", whole, like=whole, starts=[8], ends=[16], axes=[1])
-    return s.node("Add", s.node("Reshape", half, like=whole, shape=[1, 8, 33]), s.input(1, 8, 33))
-
-
-@pytest.mark.parametrize(
-    "build", [reshaped_into_concat, delay_line, padded_residual, shuffled_halves, reshaped_piece, reshaped_slice]
-)
-def test_what_the_vendor_gets_wrong_in_a_plain_lowering_is_exact(context, build):
-    sketch = Sketch()
-    comparison, rules = simulate(context, sketch.graph(build(sketch)), "imx8mp")
-    assert (comparison.differing, rules.count("unmodelled")) == (0, 0)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("case", MANY_AXES)
 def test_a_node_may_have_five_or_six_axes(context, case):

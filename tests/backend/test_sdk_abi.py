@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from bundles import DEFAULTS
+from graphs import ERF_MASK, graph_from
+from npuseal import Limits, Task
 from npuseal.backend.native.headers import headers_for
 from npuseal.backend.native.sdk import load_sdk
 from npuseal.bundle.libraries import sealed_target
@@ -102,11 +104,35 @@ def test_a_target_names_its_release(project):
     assert "indirect-branches" in project.npuseal("verify", "dist/mask_estimator-old.tar", status=1).stderr
 
 
-@pytest.mark.parametrize(("release", "number"), [("1.1.57", 3), ("1.2.2", 3), ("1.2.6", 4)])
-def test_fixed_point_has_the_named_releases_number(context, release, number):
-    source = f'#include "tim/vx/types.h"\nstatic_assert(int(tim::vx::QuantType::DYNAMIC_FIXED_POINT) == {number});'
-    inputs = {"a.cc": source.encode(), "sdk": headers_for(Abi(tim_vx=release))[0]}
-    assert context.simulator_files.cross.build(["-Isdk", "-c", "a.cc"], inputs)
+ASKS_FOR_A_TYPE = """
+#include <unistd.h>
+#include "tim/vx/context.h"
+#include "tim/vx/tensor.h"
+using namespace tim::vx;
+static void *slots[8];
+static void *object = slots;
+static void create_tensor(void *, const TensorSpec &spec) { _exit(int(spec.quantization_.Type())); }
+static std::shared_ptr<void> itself() { return {&object, [](void *) {}}; }
+namespace tim::vx { int TranslateQuantType(QuantType type) { return int(type) == NUMBER ? 1 : 5; } }
+std::shared_ptr<Context> Context::Create() {
+  slots[2] = (void *)itself, slots[3] = (void *)create_tensor;
+  return std::static_pointer_cast<Context>(itself());
+}
+"""
+
+
+@pytest.mark.parametrize("number", [3, 4])
+def test_one_runner_gives_fixed_point_the_number_that_its_library_has(context, tmp_path, number):
+    graph, root = graph_from(ERF_MASK), shutil.copytree(context.simulator_files.root, tmp_path / "root")
+    fixed = {"dtype": "int16", "scales": (), "zero_point": 0, "position": 7}
+    graph = graph.replace(tensors=tuple(each.model_copy(update=fixed) for each in graph.tensors))
+    bridge = (root / "lib64/libtim-vx.so").rename(root / "lib64/libbridge.so")
+    inputs = {"a.cc": ASKS_FOR_A_TYPE.encode(), "sdk": headers_for(Abi())[0]}
+    flags = ["-shared", "-fPIC", "-w", "-Isdk", f"-DNUMBER={number}", "a.cc", "-Wl,--no-as-needed", "libbridge.so"]
+    inputs["libbridge.so"] = bridge.read_bytes().replace(b"libtim-vx.so", b"libbridge.so")
+    (root / "lib64/libtim-vx.so").write_bytes(context.simulator_files.cross.build(flags, inputs))
+    files = {"bin/run": context.programs(SIM).runner(graph, b"nbg").binary, "graph.nb": b"nbg"}
+    assert context.device(SIM, root).execute(Task(files, ["bin/run", "qualify"], Limits())).status == number
 
 
 def test_new_headers_over_an_old_library_are_refused(context, tim_vx, tmp_path):

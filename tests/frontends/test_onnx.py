@@ -1,4 +1,4 @@
-"""`npuseal onnx import`. Whatever it takes must compute what ONNX Runtime computes."""
+"""`npuseal import`. Whatever it takes must compute what ONNX Runtime computes."""
 
 import contextlib
 import re
@@ -38,7 +38,7 @@ def test_a_float_cnn_becomes_a_sealed_bundle_that_agrees_with_onnx_runtime(proje
     onnx.save(small_cnn()[0], project / "cnn.onnx", save_as_external_data=True, size_threshold=200)
     np.savez(project / "data.npz", image=samples[:20])
     options = ["--calibrate", "data.npz", "--save-qdq", "qdq.onnx", "--tolerance", "2"]
-    said = project.npuseal("onnx", "import", "cnn.onnx", "--name", "cnn", *options).stdout
+    said = project.npuseal("import", "cnn.onnx", "--name", "cnn", *options).stdout
     assert "taken as a batch of 1" in said
     assert "'image' is float32 in the model, and uint8 codes in the graph" in said
     project.scons("graph=cnn")
@@ -256,7 +256,7 @@ def test_a_damaged_model_never_crashes_the_import(tmp_path_factory, place, bits)
 def test_the_command_writes_nothing_when_it_fails_and_never_overwrites(project):
     def attempt(model, name, status):
         project.write("m.onnx", model)
-        return project.npuseal("onnx", "import", "m.onnx", "--name", name, status=status).output
+        return project.npuseal("import", "m.onnx", "--name", name, status=status).output
 
     assert "1 Cos: npuseal has no such operation\n      'cos'" in attempt(forked().SerializeToString(), "g", 1)
     assert "--calibrate" in attempt(small_cnn()[0].SerializeToString(), "g", 2)
@@ -277,5 +277,5 @@ def test_without_the_extra_help_works_and_import_says_what_to_install(project):
     script = "import sys; sys.modules['onnx'] = None; from npuseal.cli import main; main()"
     assert "import" in project.run(sys.executable, "-c", script, "onnx", "--help").stdout
     project.write("m.onnx", GOOD)
-    failure = project.run(sys.executable, "-c", script, "onnx", "import", "m.onnx", "--name", "g", status=3)
+    failure = project.run(sys.executable, "-c", script, "import", "m.onnx", "--name", "g", status=3)
     assert "npuseal[onnx]" in failure.stderr

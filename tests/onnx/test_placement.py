@@ -63,7 +63,7 @@ def approved(built, tmp_path_factory):
     """erf_mask, and `pair` with both its inputs and its outputs in the other order."""
     folder = Folder.create(tmp_path_factory.mktemp("approved"))
     onnx.save(pair(), folder / "pair.onnx")
-    folder.npuseal("onnx", "import", "pair.onnx", "--name", "pair", "--inputs", "z,x", "--outputs", "more,less")
+    folder.npuseal("import", "pair.onnx", "--name", "pair", "--inputs", "z,x", "--outputs", "more,less")
     folder.scons("graph=pair")
     shutil.copy(built.bundle(), folder.bundle())
     folder.npuseal("keygen", "--out", "release")

@@ -22,14 +22,14 @@ static int compute(void *calls, const void *input, void *output) {
 int main(int count, char **arguments) {
   int calls = 0;
   const npuseal_options options = {NPUSEAL_HYBRID, arguments[count - 1], compute, &calls};
-  npuseal_total_handle *handle;
+  npuseal_total_handle *handle, *other;
   int8_t x[SIZE], y[NPUSEAL_TOTAL_OUTPUT_BYTES];
-  if (npuseal_total_create(&options, &handle) || npuseal_total_open(&options)) return 1;
+  if (npuseal_total_create(&options, &handle) || npuseal_total_create(&options, &other)) return 1;
   for (int frame = 0; frame < 3 * FRAMES; ++frame) {
     if (frame == FRAMES && npuseal_total_reset(handle)) return 1;
     for (int i = 0; i < SIZE; ++i) x[i] = (int8_t)(frame % FRAMES + i);
     if (frame >= 2 * FRAMES) {
-      if (npuseal_total_run(x, sizeof x, y, sizeof y)) return 1;
+      if (npuseal_total_infer(other, x, sizeof x, y, sizeof y)) return 1;
     } else if (npuseal_total_infer(handle, x, sizeof x, y, sizeof y)) {
       if (npuseal_total_infer(handle, x, sizeof x, y, sizeof y)) return 1;
     }

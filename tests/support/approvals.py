@@ -3,8 +3,9 @@
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from npuseal.trust import TRUST_FILE, Approval, keys, parse_trust, require_approved
-from npuseal.trust.document import Key
+from npuseal.trust import keys
+from npuseal.trust.approval import Approval, require_approved
+from npuseal.trust.document import TRUST_FILE, Key, parse_trust
 
 CLAIM = Approval(bundle="a" * 64, manifest="b" * 64, graph="g", target="t", policy="c" * 64, release=3)
 APPROVAL = "b.tar.approval.json"

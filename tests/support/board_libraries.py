@@ -21,6 +21,8 @@ TIM_VX = """
 #include <cstdint>
 namespace tim::vx {
 struct TensorSpec;
+enum class QuantType;
+int TranslateQuantType(QuantType) { return 1; }
 struct ContextImpl { virtual ~ContextImpl(); virtual void CreateGraph(); };
 struct GraphImpl {
     virtual ~GraphImpl();

@@ -14,7 +14,9 @@ from npuseal.bundle.manifest import Qualification
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import write_evidence
 from npuseal.schema import sha256
-from npuseal.trust import TRUST_FILE, check_approval, keys, parse_trust
+from npuseal.trust import keys
+from npuseal.trust.approval import check_approval
+from npuseal.trust.document import TRUST_FILE, parse_trust
 from projects import REPOSITORY
 
 

@@ -12,9 +12,9 @@ from securesystemslib.dsse import Envelope
 from approvals import ANN, ANNS, BOB, BOBS, CLAIM
 from npuseal.errors import InputError, RefusedError
 from npuseal.schema import sha256
-from npuseal.trust import Approval, Trust, check_approval, keys, parse_trust, require_approved
-from npuseal.trust.approval import sign
-from npuseal.trust.document import Key, Revocation
+from npuseal.trust import keys
+from npuseal.trust.approval import Approval, check_approval, require_approved, sign
+from npuseal.trust.document import Key, Revocation, Trust, parse_trust
 from npuseal.trust.envelope import PAYLOAD_TYPE, encode_envelope, parse_envelope
 
 ONE, BOTH = Trust(keys=(ANNS,)), Trust(keys=(ANNS, BOBS), threshold=2)

@@ -14,8 +14,9 @@ from securesystemslib.signer import Signature
 from approvals import ANN, ANNS, APPROVAL, BOB, CLAIM, approved, p256_files, trusted
 from images import call, system
 from npuseal.errors import InputError, RefusedError
-from npuseal.trust import TRUST_FILE, keys, parse_trust
+from npuseal.trust import keys
 from npuseal.trust.approval import sign
+from npuseal.trust.document import TRUST_FILE, parse_trust
 
 
 def test_a_key_is_private_and_never_overwritten(cli, project):

@@ -13,7 +13,7 @@ from npuseal.analysis.original import Original
 from npuseal.analysis.samples import samples_of
 from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.backend.chip.reference import BATCH_VALUES, Reference
-from npuseal.backend.chip.rules import keeps_codes
+from npuseal.backend.chip.rules import is_plain_copy
 from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import BlockedError
@@ -50,7 +50,7 @@ def evaluate(bundle: Bundle, model: Path, data: Path, progress: Callable[[int, i
     for start in range(0, samples.count, frames):
         progress(start, samples.count)
         losses.add(slice(start, start + frames))
-    computed = {name for node in graph.nodes if not keeps_codes(graph, node) for name in node.outputs}
+    computed = {name for node in graph.nodes if not is_plain_copy(graph, node) for name in node.outputs}
     return Evaluation(
         model=GivenFile(name=_name(model), sha256=sha256(files.read(model))),
         data=data_file,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from npuseal.backend import kernels
+from npuseal.backend import faults, kernels
 from npuseal.backend.kernel import Argument, Kernel
 from npuseal.backend.plan import Plan, PlanBuilder, vendor_axis, vendor_order
 from npuseal.errors import RefusedError
@@ -27,9 +27,6 @@ from npuseal.graph.ops import (
 from npuseal.graph.ops.base import Operation
 
 logger = logging.getLogger(__name__)
-
-MAX_WIDTH = 0xFFFF  # of a convolution's input: the chip wraps around beyond it
-MAX_DEPTHWISE_REACH = 9  # of a dilated window: beyond it, the vendor's depthwise values can be wrong
 
 
 def lower(graph: Graph) -> Plan:
@@ -113,7 +110,7 @@ def _gemm(
 @lowering.register
 def _matmul(_: matrices.MatMul, plan: PlanBuilder, outputs: list[Tensor], a: Tensor, b: Tensor) -> None:
     shape = outputs[0].shape
-    if len(a.shape) > len(b.shape):  # the vendor's compiler crashes on this broadcast
+    if len(a.shape) > len(b.shape):  # the kernels take operands of equal rank
         a, shape = _reshaped(plan, a, (a.size // a.shape[-1], a.shape[-1])), (math.prod(shape[:-1]), shape[-1])
     with _shaped(plan, outputs[0], shape) as product:
         if b.is_constant and len(b.shape) == 2:
@@ -137,13 +134,11 @@ def _conv(
 ) -> None:
     shape, axis, multiplier = _with_height(weights.shape), weights.axis, 0
     geometry = {"pad": _pad(op, x), "stride": _pair(op.strides), "dilation": _pair(op.dilations)}
-    if max(x.shape[2:]) > MAX_WIDTH:
+    if faults.is_too_wide(x):
         node = next(each for each in plan.graph.nodes if each.name == plan.node)
-        found = f"the chip convolves at most {MAX_WIDTH:,} columns or rows, and this input has {max(x.shape[2:]):,}"
+        found = f"the chip convolves at most {faults.MAX_WIDTH:,} columns or rows, and here are {max(x.shape[2:]):,}"
         raise RefusedError(f"{plan.graph.locate(node)}: {found}", "Give the model its input in shorter pieces.")
-    reaches = ((size - 1) * step + 1 for size, step in zip(weights.shape[2:], op.dilations, strict=False) if step > 1)
-    # The vendor's grouped kernel crashes on some shapes.
-    if op.group > 1 and (op.group < x.shape[1] or max(reaches, default=0) > MAX_DEPTHWISE_REACH):
+    if op.group > 1 and (op.group < x.shape[1] or faults.dilates_too_far(op, weights)):  # Conv2d has no groups
         weights = _dense(weights, op.group)
         shape = _with_height(weights.shape)
     elif op.group > 1:  # the vendor keeps depthwise filters along the second axis
@@ -222,9 +217,7 @@ def _layer_normalisation(
 
 @lowering.register
 def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    if op.mode == "constant" and len(x.shape) == 4 and sum(op.pads) == sum(op.pairs[1]) > 0 == op.constant_value:
-        # Channels of zeros, as in a residual block. The vendor loses the whole graph's profile to its own Pad, and
-        # to a Concat of constants that are not copied first.
+    if faults.pads_channels(op, x):
         zeros = [np.full((x.shape[0], count, *x.shape[2:]), x.zero_point, x.dtype) for count in op.pairs[1]]
         before, after = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in zeros)
         operands = [*before, _own_memory(plan, x), *after]
@@ -245,7 +238,7 @@ def _gather(op: resampling.Gather, plan: PlanBuilder, outputs: list[Tensor], x: 
     places = (np.array(op.indices) % x.shape[op.axis]).astype(np.int32)
     indices = Tensor(name="", shape=places.shape, dtype="int32").holding(places)
     axis, shape = op.axis % len(x.shape), outputs[0].shape
-    if axis == len(shape) - 1:  # the vendor's kernel for the last axis does not compile
+    if faults.gathers_last_axis(axis, x):
         x, shape = _reshaped(plan, x, (x.size // x.shape[-1], x.shape[-1], 1)), (math.prod(shape[:-1]), shape[-1], 1)
         axis = 1
     with _shaped(plan, outputs[0], shape) as result:
@@ -272,13 +265,8 @@ def _resize(op: resampling.Resize, plan: PlanBuilder, outputs: list[Tensor], x: 
 
 
 def _own_memory(plan: PlanBuilder, x: Tensor) -> Tensor:
-    """The vendor makes a cut a view of its input, and a Concat's operands views of its result.
-
-    It does so wrongly, or crashes, if the tensor is already one, or comes from a Transpose or a Slice with steps.
-    """
-    step, views = plan.writer(x), (kernels.reshape.name, kernels.concat.name, kernels.transpose.name)
-    is_stepped = step and step.kernel == kernels.strided_slice.name and max(np.ravel(step.arguments["stride"])) > 1
-    return _copied(plan, x) if step and (is_stepped or step.kernel in views) else x
+    """For a Slice, Split or Concat, which the vendor turns into views of one buffer."""
+    return _copied(plan, x) if faults.is_view(plan.writer(x)) else x
 
 
 def _copied(plan: PlanBuilder, x: Tensor) -> Tensor:
@@ -311,8 +299,7 @@ def _shaped(plan: PlanBuilder, output: Tensor, shape: Shape) -> Iterator[Tensor]
 
 
 def _add_reshape(plan: PlanBuilder, source: Tensor, result: Tensor) -> None:
-    """The vendor makes a view of a view wrongly, so a cut is copied first."""
-    if (step := plan.writer(source)) and step.kernel in {kernels.strided_slice.name, kernels.split.name}:
+    if faults.is_piece(plan.writer(source)):
         source = _copied(plan, source)
     plan.add(kernels.reshape, [source], [result], size=vendor_order(result.shape))
 

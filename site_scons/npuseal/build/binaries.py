@@ -6,13 +6,14 @@ from pathlib import Path
 from npuseal import files
 from npuseal.build.options import Pairs
 from npuseal.build.outputs import read_arithmetic, read_graph, read_plan
-from npuseal.bundle.members import binaries_of, policy_of
+from npuseal.bundle.members import binaries_of
 from npuseal.errors import InputError
 from npuseal.policy import Policy, Subject
 from npuseal.policy.elf import parse_elf
 from npuseal.project import Project
 from npuseal.schema import parse_json
-from npuseal.targets.target import OPENVX_NAMES, Abi
+from npuseal.targets.runtimes import RUNTIMES, TIMVX
+from npuseal.targets.target import Abi
 from npuseal.text import decode_text
 
 
@@ -38,7 +39,8 @@ def prepare_check(
             graph, plan = read_graph(folder), read_plan(folder)
         arithmetic = read_arithmetic(folder)
         if kind := {Path(file).name: kind for kind, file in binaries_of(folder.name).items()}.get(binary.name):
-            policy = policy or policy_of(kind, "openvx" if set(elf.needed) & set(OPENVX_NAMES) else "timvx")
+            runtime = next((each for each in RUNTIMES.values() if set(each.libraries) & set(elf.needed)), TIMVX)
+            policy = policy or runtime.policy(kind)
             if not target and (built := folder / "abi" / f"{kind}.json").is_file():  # which sdk= may have chosen
                 abi = parse_json(Abi, files.read(built), str(built))
         target = target or (folder.parent.name if folder.parent.name in project.targets() else None)

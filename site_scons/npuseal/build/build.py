@@ -15,7 +15,7 @@ from npuseal.bundle.members import binaries_of, header_of, packages_of
 from npuseal.errors import RefusedError
 from npuseal.findings import OTHER_ARITHMETIC
 from npuseal.project import Project
-from npuseal.targets import Runtime
+from npuseal.targets.runtimes import RuntimeName
 
 if TYPE_CHECKING:
     from npuseal.backend.chip.arithmetic import Arithmetic
@@ -133,7 +133,7 @@ class Build:
         return Prober(context, target, self.project.policy, compiler, expects_reference=is_exact)
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> RuntimeName:
         return self.context.runtime(self.target)
 
     @cached_property

@@ -12,7 +12,7 @@ from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.findings import parse_findings
 from npuseal.frontends import Method
 from npuseal.project import Project
-from npuseal.targets import Runtime
+from npuseal.targets.runtimes import RuntimeName
 from npuseal.text import require_name
 
 ARGUMENTS = {
@@ -127,7 +127,7 @@ def parse_options(
         accept=parse_findings([given.get("accept", "")]),
         sdk=_from_conan(given["sdk"]) if given.get("sdk", "").startswith("conan:") else path("sdk"),
         cluster=given.get("cluster") or None,
-        runtime=cast("Runtime | None", given.get("runtime")),  # Settings checks it
+        runtime=cast("RuntimeName | None", given.get("runtime")),  # Settings checks it
         device=given.get("device", VIRTUAL),
         compiler=path("compiler"),
         sandbox=given.get("sandbox", SANDBOXES[0]),

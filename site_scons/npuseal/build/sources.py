@@ -9,10 +9,10 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.build.build import Build
-from npuseal.bundle.members import binaries_of, policy_of
+from npuseal.bundle.members import binaries_of
 from npuseal.errors import InputError
 from npuseal.project import PACKAGE, fingerprint, package_files
-from npuseal.targets import RUNTIMES
+from npuseal.targets.runtimes import RUNTIMES
 from npuseal.tools import BUILD_TOOLS, Tool
 
 # How protobuf writes an ONNX tensor's `location`: finding it so saves importing ONNX when there is nothing to do.
@@ -49,7 +49,7 @@ def target(build: Build, _: Lister) -> Sources:
 
 
 def policies(build: Build, _: Lister) -> Sources:
-    names = dict.fromkeys(policy_of(kind, runtime) for kind in binaries_of("") for runtime in RUNTIMES)
+    names = dict.fromkeys(runtime.policy(kind) for kind in binaries_of("") for runtime in RUNTIMES.values())
     return Sources(None, _chain("policy", (path for name in names for path in build.project.policy_files(name))))
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from npuseal import __version__, files
 from npuseal.build import sources as on
 from npuseal.build.build import Build
-from npuseal.bundle.members import ORIGINAL, TWIN, policy_of
+from npuseal.bundle.members import ORIGINAL, TWIN
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.settings import VIRTUAL
+from npuseal.targets.runtimes import RUNTIMES
 from npuseal.text import format_facts, load_json, printable
 from npuseal.tools import BUILD_TOOLS
 
@@ -299,7 +300,7 @@ def _check_binary(build: Build, name: str, nbg: bytes | None) -> None:
     elf = parse_elf(build.read(build.binaries[name]), source)
     arithmetic = build.arithmetic if name == "library" else None
     subject = policy.Subject(elf, build.target, build.graph, nbg, sealed_plan=build.plan, sealed_arithmetic=arithmetic)
-    report = policy.check(build.project.policy(policy_of(name, build.runtime)), subject)
+    report = policy.check(build.project.policy(RUNTIMES[build.runtime].policy(name)), subject)
     report.require_pass(source)
     build.write({f"policy/{name}.json": canonical(report)})
 

@@ -11,14 +11,13 @@ from npuseal.findings import FINDINGS
 from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
-from npuseal.targets import Runtime
+from npuseal.targets.runtimes import RUNTIMES, RuntimeName
 from npuseal.targets.target import Origin
 from npuseal.text import count
 
 T = TypeVar("T")
 
 FORMAT = 3
-OPENVX_LINK = "against an interface library with the driver's OpenVX symbols; it runs without TIM-VX"
 
 STAND_INS = {
     "original": "the vendor's NBG for the real chip, before it was repacked",
@@ -79,7 +78,7 @@ class Claims(Model):
     target: Name
     origin: Origin
     linked_against: Literal["interface", "sdk"]
-    runtime: Runtime = "timvx"  # it picks the policies, and each of those refuses the other runtime's binaries
+    runtime: RuntimeName = "timvx"  # it picks the policies, and each of those refuses the other runtime's binaries
     qualification: Qualification
     nbg: NbgFacts
     repack: Repack | None = None
@@ -122,7 +121,8 @@ class Manifest(Claims):
             "no-kernel-sdk": "by a qualified host SDK, twice, with identical results",
             "imported": "elsewhere, and imported; npuseal did not see it happen",
         }
-        links = {"interface": "against an interface library with TIM-VX's symbols", "sdk": "against the sealed SDK"}
+        interface = f"against an interface library with {RUNTIMES[self.runtime].title}'s symbols"
+        links = {"interface": interface, "sdk": "against the sealed SDK"}
         is_modelled = self.qualification.ran_on and self.qualification.unmodelled is not None
         carried, nbg = self.qualification.state_frames, self.nbg
         container = f"from the vendor's {self.repack.original_version:#010x}" if self.repack else ""
@@ -130,7 +130,7 @@ class Manifest(Claims):
             "NBG": f"version {nbg.version:#010x}, product {nbg.product:#x}, sha256 {nbg.sha256[:16]}",
             "compiled": origins[self.origin],
             **({"repacked": f"{container}; once relocated, both give the NPU the same bytes"} if container else {}),
-            "linked": links[self.linked_against] if self.runtime == "timvx" else OPENVX_LINK,
+            "linked": links[self.linked_against] if self.runtime == "timvx" else f"{interface}; it runs without TIM-VX",
             "run": self.qualification.describe(),
             **({"which": STAND_INS[self.qualification.nbg]} if self.qualification.nbg in STAND_INS else {}),
             **({"against": self.qualification.describe_reference()} if is_modelled else {}),

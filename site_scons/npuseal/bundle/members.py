@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from npuseal.targets import Runtime
-
 Role = Literal[
     "nbg", "host-nbg", "graph", "constants", "plan", "arithmetic", "profile", "compiler", "runner", "library",
     "header", "package", "sdk-library", "vectors", "observed", "policy-report", "record",
@@ -51,11 +49,6 @@ def packages_of(graph: str) -> dict[str, str]:
 def binaries_of(graph: str) -> dict[str, str]:
     """By their kind, which also names their sealed policy report."""
     return {"compile": "bin/compile", "run": "bin/run", "library": f"lib/lib{library_name(graph)}.so"}
-
-
-def policy_of(kind: str, runtime: Runtime) -> str:
-    """Only TIM-VX compiles, whatever the runtime."""
-    return kind if runtime == "timvx" or kind == "compile" else f"{kind}-{runtime}"
 
 
 def role_of(name: str, graph: str) -> Role:

@@ -14,7 +14,7 @@ from npuseal.backend.equivalence import check_plan
 from npuseal.bundle.archive import ALTERED
 from npuseal.bundle.libraries import TIM_VX, check_library, sealed_target
 from npuseal.bundle.manifest import NbgFacts
-from npuseal.bundle.members import ORIGINAL, TWIN, binaries_of, header_of, packages_of, policy_of, role_of
+from npuseal.bundle.members import ORIGINAL, TWIN, binaries_of, header_of, packages_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
 from npuseal.errors import InputError, RefusedError
@@ -24,6 +24,7 @@ from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.nbg.relocation import read_program
 from npuseal.nbg.repack import require_same_program
 from npuseal.policy.elf import parse_elf
+from npuseal.targets.runtimes import RUNTIMES
 from npuseal.targets.target import Target
 
 
@@ -60,7 +61,7 @@ def verify_shipped(
     manifest, graph, source = bundle.manifest, bundle.graph, bundle.source
     _check_origin(bundle, target)
     binaries = {kind: member for kind, member in binaries_of(manifest.graph).items() if member in manifest.files}
-    today = {kind: policy_named(policy_of(kind, manifest.runtime)) for kind in binaries}
+    today = {kind: policy_named(RUNTIMES[manifest.runtime].policy(kind)) for kind in binaries}
     policies = {kind: rules.for_format(manifest.format) for kind, rules in today.items()}
     with _refusing():
         if manifest.origin == "imported":

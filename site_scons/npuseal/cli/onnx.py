@@ -1,4 +1,4 @@
-"""`npuseal onnx`: graphs from ONNX models, and back. The `onnx` extra is imported only when a command runs."""
+"""`npuseal onnx`: find bundles in a model. The `onnx` extra is imported only when a command runs."""
 
 import dataclasses
 from pathlib import Path
@@ -7,7 +7,6 @@ import click
 
 from npuseal.build.options import METHODS, parse_shapes
 from npuseal.cli import json_option, print_json
-from npuseal.cli.models import import_
 from npuseal.cli.options import PATH, trust_option
 from npuseal.frontends import Method
 from npuseal.project import Project
@@ -16,10 +15,7 @@ from npuseal.text import printable
 
 @click.group()
 def onnx() -> None:
-    """Make graphs from ONNX models, and say which of their nodes can run on the NPU."""
-
-
-onnx.add_command(import_)
+    """Say which of a model's nodes can run on the NPU."""
 
 
 @onnx.command("audit")

@@ -17,8 +17,7 @@ from npuseal.publish import approve as approving
 from npuseal.publish import trust_file as trusting
 from npuseal.publish.keys import create_key
 from npuseal.text import count, printable
-from npuseal.trust import Approval
-from npuseal.trust.approval import MAX_RELEASE
+from npuseal.trust.approval import MAX_RELEASE, Approval
 from npuseal.trust.document import MAX_SIGNERS
 
 PASSPHRASE = "NPUSEAL_KEY_PASSPHRASE"  # noqa: S105 - the variable's name

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from npuseal.errors import RefusedError
@@ -26,6 +26,7 @@ class Task:
         profile: Whether the simulator's compiler is to tell what it chose and why. Other devices ignore it.
         is_export: Whether the simulator's compiler is to compile for the real chip. Other devices always do.
         simulated_nbg: What the simulator is to load when the program hands it its NBG. Other devices ignore it.
+        environment: Variables to set, on any device.
 
     """
 
@@ -37,6 +38,7 @@ class Task:
     profile: bool = False
     is_export: bool = False
     simulated_nbg: bytes = b""
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 class Device(Protocol):

@@ -17,7 +17,8 @@ from npuseal.nbg.repack import CONTAINERS, container_for
 from npuseal.policy.driver import check_compatibility, newest_nbg_version
 from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
-from npuseal.targets.target import OPENVX_NAMES, Abi, Firmware, Target
+from npuseal.targets.runtimes import OPENVX
+from npuseal.targets.target import Abi, Firmware, Target
 from npuseal.text import format_toml
 
 
@@ -46,7 +47,7 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     problems += [f"{name}: the target requires it, and the device shows none" for name in profile.missing_baseline]
 
     libraries = Libraries(transport, wanted, seen)
-    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*OPENVX_NAMES)
+    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*OPENVX.libraries)
 
     layout, newest = vtables_of(tim_vx) if tim_vx else None, newest_nbg_version(driver) if driver else None
     if target and newest:  # so that builds are repacked for this device's driver, and not for the usual one
@@ -57,7 +58,7 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     version = CONTAINERS[0] if target is None else container_for(target) if is_repacked else max(target.nbg_versions)
     suited = check_compatibility(tim_vx, driver, vtables, version)
     problems += [f"libraries: {message}" for message in suited.problems]
-    names = [name for name in OPENVX_NAMES if any(path.endswith(f"/{name}") for path in seen.libraries)]
+    names = [name for name in OPENVX.libraries if any(path.endswith(f"/{name}") for path in seen.libraries)]
     if target and names and target.abi.openvx not in names:
         target = target.model_copy(update={"abi": target.abi.model_copy(update={"openvx": names[0]})})
 

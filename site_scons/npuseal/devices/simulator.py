@@ -16,7 +16,8 @@ from npuseal.policy.vtables import METHODS, SLOT_BYTES, VTABLES
 from npuseal.project import PACKAGE, files_under, fingerprint
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.releases import PREVIOUS
-from npuseal.targets.target import OPENVX_NAMES, Abi
+from npuseal.targets.runtimes import RUNTIMES, TIMVX
+from npuseal.targets.target import Abi
 from npuseal.tools import Tool, built_once, require
 
 BRIDGE = SOURCES.with_name("bridge")
@@ -45,18 +46,19 @@ class SimulatorFiles:
         return self.root_for(Abi())
 
     def root_for(self, abi: Abi) -> Path:
-        """An AArch64 root file system: glibc 2.17, the C++ runtime, and the bridges as its TIM-VX and OpenVX."""
+        """An AArch64 root file system: glibc 2.17, the C++ runtime, and a bridge for each runtime."""
 
         def build(folder: Path) -> None:
             _copy([self.cross.runtime_library("ld-linux-aarch64.so.1")], folder / "lib")
             _copy(map(self.cross.runtime_library, SYSTEM), folder / "lib64")
             _strip(self.cross, folder / "lib64" / "libstdc++.so.6")
-            flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s", "-Wl,-soname,libtim-vx.so"]
-            (folder / "lib64" / "libtim-vx.so").write_bytes(self._bridge(self.cross, "guest", flags, abi))
-            # With no soname, a program needs it by the name that it was linked against.
-            openvx = self._bridge(self.cross, "openvx_guest", ["-shared", "-fPIC", "-fvisibility=hidden", "-s"], abi)
-            for name in OPENVX_NAMES:
-                (folder / "lib64" / name).write_bytes(openvx)
+            flags = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-s"]
+            for runtime in RUNTIMES.values():
+                # With no soname, a program needs it by the name that it was linked against.
+                own = ["-Wl,-soname,libtim-vx.so"] if runtime is TIMVX else ["-fvisibility=hidden"]
+                guest = self._bridge(self.cross, f"{runtime.bridge}guest", flags + own, abi)
+                for name in runtime.libraries:
+                    (folder / "lib64" / name).write_bytes(guest)
 
         return built_once("device-root", [self.cross.identity, self._sources, str(_vtables(abi))], build)
 
@@ -75,7 +77,8 @@ class SimulatorFiles:
                 f"-Wl,--disable-new-dtags,-rpath,{COMPILER}/lib:/simulator/lib",
                 *("-Lvendor/lib", "-Wl,--allow-shlib-undefined", "-pthread"),
             ]
-            for end, library in (("server", "-ltim-vx"), ("openvx_server", "-l:libOpenVX.so.1")):
+            for runtime in RUNTIMES.values():
+                end, library = f"{runtime.bridge}server", f"-l:{runtime.simulator_library}"
                 (folder / "bin" / end).write_bytes(self._bridge(self.native, end, [library, *flags], Abi()))
                 (folder / "bin" / end).chmod(0o755)
 
@@ -105,11 +108,6 @@ class SimulatorFiles:
             (folder / "sandbox_init").chmod(0o755)
 
         return built_once("sandbox_init", [self.native.identity, fingerprint([source])], build) / "sandbox_init"
-
-    @property
-    def warden(self) -> Path:
-        """The released name of `sandbox_init`."""
-        return self.sandbox_init
 
     @property
     def interface(self) -> Sdk:

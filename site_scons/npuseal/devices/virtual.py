@@ -21,8 +21,6 @@ LIBRARY_FOLDERS = ("lib", "usr", "etc", "opt", "vendor")
 PROFILE = "chip.config"
 SIMULATED_NBG = "simulated.nb"  # bridge/simulator.h has this name too
 AXI_SRAM_RESERVED = 256  # a board's driver keeps these bytes, and refuses an NBG that wants them
-# These merge two nodes and forget that the first one's result saturates, which is how a model does its Relu.
-UNSOUND_REWRITES = ("add2bias", "fusemul2conv", "muladd2bn")
 
 
 def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
@@ -31,7 +29,6 @@ def simulator_settings(target: Target, memory_mib: int) -> dict[str, str]:
         "VSIMULATOR_CONFIG": target.chip.name,
         "VSIMULATOR_CONTIGUOUS_SIZE": _emulated_memory(memory_mib),
         "VIV_VX_ENABLE_DDR_CIRCULAR_BUFFER": "0",  # without it, many NBGs abort when they are run
-        "VIV_VX_ENABLE_GRAPH_TRANSFORM": " ".join(f"-{name}:0" for name in UNSOUND_REWRITES),
         "VIVANTE_SDK_DIR": "/simulator",  # for the shader compiler's header
         "TMPDIR": ".",  # its cache goes in the scratch folder
     }
@@ -102,7 +99,7 @@ class VirtualDevice:
             stage = stage_files(Path(private, "stage"), staged)
             root = (self.root or own).absolute()
             system = {f"/{path.name}": path for path in root.iterdir() if path.name.startswith(LIBRARY_FOLDERS)}
-            environment = self.settings(task.limits.memory_mib)
+            environment = {**self.settings(task.limits.memory_mib), **task.environment}
             if self.origin == "simulator":
                 environment |= PROFILE_SETTINGS if task.profile else {}
                 environment |= export_settings(self.target) if task.is_export else {}

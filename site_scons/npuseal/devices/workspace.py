@@ -104,7 +104,7 @@ class Workspace:
 
     def _script(self, redirections: str, companion: str) -> str:
         """The shell outlives the connection, so that the status is written whatever happens."""
-        limits, environment = self.task.limits, {"TMPDIR": ".", **self.environment}
+        limits, environment = self.task.limits, {"TMPDIR": ".", **self.environment, **self.task.environment}
         if any(name.startswith("lib/") for name in self.task.files):
             folders = (f"{STAGE}/lib", environment.get("LD_LIBRARY_PATH"))
             environment["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))

@@ -16,7 +16,7 @@ from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.graph.model import Graph
 from npuseal.graph.timeouts import timeouts
 from npuseal.sandbox import Bubblewrap, Docker, Engine, Limits, Sandbox
-from npuseal.targets import Runtime
+from npuseal.targets.runtimes import RUNTIMES, TIMVX, RuntimeName
 from npuseal.targets.target import Target
 from npuseal.tools import Tool
 
@@ -66,10 +66,11 @@ class ExecutionContext:
         """
         simulator, folder = self.simulator_files, self.settings.sdk
         sdk = load_sdk(folder, target, simulator.cross) if folder else simulator.interface_for(target.abi)
-        openvx = simulator.root / "lib64" / target.abi.openvx if self.runtime(target) == "openvx" else None
-        return ProgramBuilder(simulator.cross, sdk, sealed_target(sdk.shipped, str(folder), target), openvx)
+        runtime, target = RUNTIMES[self.runtime(target)], sealed_target(sdk.shipped, str(folder), target)
+        interface = None if runtime is TIMVX else simulator.root / "lib64" / target.abi.library_of(runtime)
+        return ProgramBuilder(simulator.cross, sdk, target, runtime, interface)
 
-    def runtime(self, target: Target) -> Runtime:
+    def runtime(self, target: Target) -> RuntimeName:
         """Return what new runners for `target` call: the settings' choice, or a TIM-VX that they bring, or its own."""
         return self.settings.runtime or ("timvx" if self.settings.sdk else target.runtime)
 

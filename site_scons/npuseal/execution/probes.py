@@ -12,7 +12,6 @@ from npuseal.backend.chip.reference import Reference
 from npuseal.backend.chip.trace import NodeError, first_nodes, node_errors, with_taps
 from npuseal.backend.lowerings import lower
 from npuseal.backend.plan import Plan
-from npuseal.bundle.members import policy_of
 from npuseal.devices.device import COMPILE_ROOT, Task
 from npuseal.errors import RefusedError
 from npuseal.execution import vendor
@@ -23,6 +22,7 @@ from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy.elf import parse_elf
 from npuseal.sandbox import Outcome
+from npuseal.targets.runtimes import RUNTIMES
 from npuseal.targets.target import Target
 
 FAULTS = {1, 128 + 6, 128 + 8, 128 + 11}  # refused, aborted, divided by zero, crashed
@@ -156,5 +156,5 @@ class Prober:
         return graph.locate(graph.nodes[bisect.bisect_left(range(1, len(graph.nodes)), True, key=fails)])  # noqa: FBT003
 
     def _check(self, name: str, subject: policy.Subject) -> None:
-        rules = self.policy_named(policy_of(name, self.context.runtime(self.target)))
+        rules = self.policy_named(RUNTIMES[self.context.runtime(self.target)].policy(name))
         policy.check(rules, subject).require_pass(f"a probe's bin/{name}")

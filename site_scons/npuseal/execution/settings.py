@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal.errors import InputError, unknown
-from npuseal.targets import RUNTIMES, Runtime
+from npuseal.targets.runtimes import RUNTIMES, RuntimeName
 
 VIRTUAL = "virtual"
 SANDBOXES = ("bwrap", "docker")
@@ -31,7 +31,7 @@ class Settings:
     device: str = VIRTUAL
     sandbox: str = SANDBOXES[0]
     sdk: Path | None = None
-    runtime: Runtime | None = None
+    runtime: RuntimeName | None = None
     cluster: str | None = None
     launcher: str | None = None
     limits: tuple[tuple[str, str], ...] = ()

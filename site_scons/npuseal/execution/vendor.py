@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from npuseal import files
+from npuseal.backend import faults
 from npuseal.bundle.members import ORIGINAL, TWIN
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
@@ -85,7 +86,8 @@ def compile_task(
     program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None, *, is_export: bool = False
 ) -> Task:
     staged = {"bin/compile": program, **(libraries or {})}
-    return Task(staged, ["bin/compile", "--a1"], limits, fetch=True, profile=True, is_export=is_export)
+    task = Task(staged, ["bin/compile", "--a1"], limits, fetch=True, profile=True, is_export=is_export)
+    return replace(task, environment=faults.folding_switches())
 
 
 def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:

@@ -4,8 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from npuseal.graph.model import Array, Graph
+from npuseal.graph.model import Array, Graph, Tensor
 from npuseal.schema import Bytes, Model
+
+FAR = 2**32  # codes: further than any tolerance
 
 
 class Difference(Model):
@@ -43,7 +45,7 @@ class Comparison(Model):
 
     def describe(self) -> str:
         text = f"{self.differing:,} of {self.values:,} {self.unit} differ"
-        if self.differing:
+        if self.differing and self.largest_error < FAR:
             text += f", by at most {self.largest_error} code{'s' * (self.largest_error > 1)}"
         if first := self.first:
             text += f"; {self.over_tolerance:,} are over the tolerance, the first in frame {first.frame} at "
@@ -51,20 +53,19 @@ class Comparison(Model):
         return text
 
 
-def errors_in_codes(expected: Array, found: Array) -> Array:
-    """For a float, one code is the spacing of its type at the largest expected value of that frame."""
+def errors_in_codes(tensor: Tensor, expected: Array, found: Array) -> Array:
+    """Both have a leading axis of frames. Another class number is never near."""
     with np.errstate(invalid="ignore"):
         distance = np.abs(expected.astype(np.float64) - found)
-    if expected.dtype.kind == "f":
-        peaks = np.abs(expected).max(axis=tuple(range(1, expected.ndim)), keepdims=True)
-        distance = np.ceil(distance / np.spacing(np.clip(peaks, 2**-10, 2**15).astype(expected.dtype)))
-    return np.asarray(np.minimum(np.nan_to_num(distance, nan=2**32), 2**32), np.int64)
+    if tensor.is_float:
+        distance = np.ceil([each / tensor.resolution(frame) for each, frame in zip(distance, expected, strict=True)])
+    return np.asarray(np.minimum(np.nan_to_num(distance * (FAR if tensor.is_index else 1), nan=FAR), FAR), np.int64)
 
 
 def compare(graph: Graph, expected: Bytes, found: Bytes) -> Comparison:
     """Both are whole output frames, equally many."""
     wanted, got = graph.unpack(graph.outputs, expected), graph.unpack(graph.outputs, found)
-    errors = {name: errors_in_codes(wanted[name], got[name]) for name in graph.outputs}
+    errors = {name: errors_in_codes(graph.by_name[name], wanted[name], got[name]) for name in graph.outputs}
     firsts = []
     for name, error in errors.items():
         if (over := error > graph.tolerance).any():

@@ -15,6 +15,7 @@ from npuseal.schema import Bytes, Model, Name, Sha256
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
 Shape = tuple[int, ...]
+Range = tuple[float, float]  # the least and the greatest
 
 MAX_RANK = 6
 MAX_TENSOR_BYTES = 1 << 30
@@ -105,6 +106,18 @@ class Tensor(Encoding):
         """The least and the greatest real number that it can hold, if it has one scale or none."""
         limits = np.finfo(self.dtype) if self.is_float else np.iinfo(self.dtype)
         return self.dequantise(np.array([limits.min, limits.max]))
+
+    @property
+    def is_index(self) -> bool:
+        """Whether it holds class numbers, as an ArgMax gives them."""
+        return self.dtype == "int32" and self.quantisation == "none"
+
+    def resolution(self, reals: Array) -> Array:
+        """Return what one code is worth. For a float, that is the spacing of its type at the largest of `reals`."""
+        if not self.is_float:
+            return self._step
+        peak = np.clip(np.abs(reals).max(), 2**-10, np.finfo(self.dtype).max / 2)
+        return np.asarray(np.spacing(peak.astype(self.dtype)), np.float64)
 
     def holding(self, codes: Array, **changes: object) -> "Tensor":
         """Return a constant like this tensor, with the shape and values of `codes` and any other `changes`."""

@@ -25,6 +25,7 @@ class PolicyFile(Model):
     extends: str | None = None
     rules: dict[str, dict[str, Any]] = Field(default={})
     since_format_2: dict[str, dict[str, Any]] = Field(default={})  # as `rules`, but not for a bundle of format 1
+    since_format_3: dict[str, dict[str, Any]] = Field(default={})
     waivers: tuple[Waiver, ...] = ()
 
 
@@ -33,11 +34,11 @@ class Policy:
     name: str
     rules: tuple[Rule, ...]
     waivers: tuple[Waiver, ...]
-    format_1: "Policy | None" = None
+    earlier: tuple["Policy", ...] = ()  # for each format before the newest
 
     def for_format(self, bundle_format: int) -> "Policy":
         """Without what came with a later format. A stored approval's digest is of these rules."""
-        return self.format_1 if bundle_format == 1 and self.format_1 else self
+        return self.earlier[bundle_format - 1] if bundle_format <= len(self.earlier) else self
 
     @property
     def rule_ids(self) -> list[str]:
@@ -53,20 +54,20 @@ class Policy:
 def parse_policy(chain: Sequence[tuple[str, Bytes]]) -> Policy:
     """`chain` is a policy's file, then the one that it extends, and so on."""
     files = [(source, validate(PolicyFile, load_toml(data, source), source)) for source, data in reversed(chain)]
-    policy = _combine(files, PurePath(chain[0][0]).stem, bundle_format=2)
+    *earlier, policy = (_combine(files, PurePath(chain[0][0]).stem, bundle_format) for bundle_format in (1, 2, 3))
     if not policy.rules:
         raise InputError(
             f"{chain[0][0]}: it has no rules, so it could never fail", 'Add some, or extends = "hardening".'
         )
-    return replace(policy, format_1=_combine(files, policy.name, bundle_format=1))
+    return replace(policy, earlier=tuple(earlier))
 
 
 def _combine(files: Sequence[tuple[str, PolicyFile]], name: str, bundle_format: int) -> Policy:
     rules: dict[str, Rule] = {}
     waivers: list[Waiver] = []
     for source, file in files:
-        later = file.since_format_2 if bundle_format > 1 else {}
-        for rule_id, values in (*file.rules.items(), *later.items()):
+        tables = (file.rules, file.since_format_2, file.since_format_3)[:bundle_format]
+        for rule_id, values in (item for table in tables for item in table.items()):
             _require_known(rule_id, RULES, f"{source}: rules")
             inherited = rules[rule_id].model_dump(mode="json") if rule_id in rules else {}
             where = f"{source}: rules.{rule_id}"

@@ -15,8 +15,7 @@ from npuseal.project import Project
 from npuseal.publish.signers import AskSecret, signing_with
 from npuseal.schema import sha256
 from npuseal.text import MAX_TEXT_BYTES
-from npuseal.trust import Approval, approval_path
-from npuseal.trust.approval import sign, unchecked_claim
+from npuseal.trust.approval import Approval, approval_path, sign, unchecked_claim
 from npuseal.trust.envelope import parse_envelope
 
 logger = logging.getLogger(__name__)

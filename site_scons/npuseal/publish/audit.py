@@ -25,8 +25,8 @@ from npuseal.publish.linking import Linkage
 from npuseal.publish.loading import check_loading, linkage_of
 from npuseal.publish.prefix import APPROVAL, RECORD, InstallPrefix, Record, earlier_approval, shipped_modes
 from npuseal.schema import Model, sha256
-from npuseal.trust import Approval, Trust, check_approval, require_approved
-from npuseal.trust.approval import unchecked_claim
+from npuseal.trust.approval import Approval, check_approval, require_approved, unchecked_claim
+from npuseal.trust.document import Trust
 from npuseal.trust.envelope import TooFewSignersError
 
 logger = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from npuseal.publish.install import Approved, Publisher, load_approved, load_tru
 from npuseal.publish.place import Place
 from npuseal.publish.prefix import InstallPrefix, Record
 from npuseal.text import format_facts, printable
-from npuseal.trust import Approval
+from npuseal.trust.approval import Approval
 
 logger = logging.getLogger(__name__)
 

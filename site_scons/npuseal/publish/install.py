@@ -21,8 +21,8 @@ from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, Findings, require_none
 from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, earlier_approval, shipped_modes
-from npuseal.trust import TRUST_FILE, Approval, Trust, approval_path, parse_trust, require_approved
-from npuseal.trust.approval import unchecked_claim
+from npuseal.trust.approval import Approval, approval_path, require_approved, unchecked_claim
+from npuseal.trust.document import TRUST_FILE, Trust, parse_trust
 from npuseal.trust.envelope import parse_envelope
 
 logger = logging.getLogger(__name__)

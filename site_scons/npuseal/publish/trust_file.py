@@ -15,9 +15,9 @@ from npuseal.project import Project
 from npuseal.publish.signers import is_held_elsewhere, load_public
 from npuseal.schema import sha256, validate
 from npuseal.text import MAX_TEXT_BYTES, printable
-from npuseal.trust import TRUST_FILE, Trust, approval_path, keys, parse_trust
-from npuseal.trust.approval import unchecked_claim
-from npuseal.trust.document import Key, Revocation
+from npuseal.trust import keys
+from npuseal.trust.approval import approval_path, unchecked_claim
+from npuseal.trust.document import TRUST_FILE, Key, Revocation, Trust, parse_trust
 
 logger = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from npuseal.bundle.manifest import STAND_INS
 from npuseal.report.review import Review
+from npuseal.targets.runtimes import RUNTIMES
 from npuseal.text import count
 
 Caveats = Iterator[tuple[str, str]]  # what is not proven, and why not
@@ -49,8 +50,9 @@ def _making(review: Review) -> Caveats:
             "What the NBG computes",
             "The graph is a bare contract, so there is no reference. Any expected outputs are the importer's own.",
         )
-    if manifest.runtime == "openvx":
-        yield "That it fits the device's driver", "It was linked against an interface library, not the real OpenVX."
+    if manifest.runtime != "timvx":
+        real = RUNTIMES[manifest.runtime].title
+        yield "That it fits the device's driver", f"It was linked against an interface library, not the real {real}."
     elif manifest.linked_against == "interface":
         yield "That it fits the device's TIM-VX", "It was linked against an interface library, not the real one."
     else:

@@ -114,7 +114,8 @@ def errors(bundle: Bundle) -> Errors | None:
     if qualification.ran_on is None:
         return None
     wanted, got = (graph.unpack(graph.outputs, bundle.member(f"vectors/{n}.bin")) for n in ("expected", "observed"))
-    table = np.hstack([errors_in_codes(wanted[n], got[n]).reshape(len(wanted[n]), -1) for n in graph.outputs])
+    each = (errors_in_codes(y, wanted[y.name], got[y.name]) for y in graph.select(graph.outputs))
+    table = np.hstack([output.reshape(len(output), -1) for output in each])
     histogram, low = [], 0
     while low <= max(table.max(), 1):  # 0, 1, 2 to 3, 4 to 7...
         high = max(2 * low - 1, 0)

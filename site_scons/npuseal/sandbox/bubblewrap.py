@@ -30,9 +30,8 @@ class Bubblewrap(Sandbox):
         "Where they must stay forbidden, use Docker: `scons sandbox=docker`, or `--sandbox docker`."
     )
 
-    def __init__(self, warden: Path) -> None:
-        """`warden` is the built sandbox_init, under its released name."""
-        self.warden = warden
+    def __init__(self, sandbox_init: Path) -> None:
+        self.sandbox_init = sandbox_init
 
     def command(self, job: Job) -> list[str]:
         if _is_real_root():  # sandbox_init leaves root once the mounts are made
@@ -41,7 +40,7 @@ class Bubblewrap(Sandbox):
             user = ["--unshare-user", "--uid", "65534", "--gid", "65534"]
         mounts = [
             ("--symlink", str(path.readlink()), place) if path.is_symlink() else ("--ro-bind", str(path), place)
-            for place, path in {**job.mounts, INIT_PATH: self.warden}.items()
+            for place, path in {**job.mounts, INIT_PATH: self.sandbox_init}.items()
         ]
         command = [
             str(require(Tool.QEMU_BUBBLEWRAP) / "bin" / "bwrap"),

@@ -21,9 +21,8 @@ class Docker(Sandbox):
     name = "docker"
     advice = ADVICE
 
-    def __init__(self, warden: Path, engine: Engine) -> None:
-        """`warden` is the built sandbox_init, under its released name."""
-        self.warden, self.engine = warden, engine
+    def __init__(self, sandbox_init: Path, engine: Engine) -> None:
+        self.sandbox_init, self.engine = sandbox_init, engine
 
     @contextlib.contextmanager
     def start(self, job: Job) -> Iterator[Channel]:
@@ -44,7 +43,7 @@ class Docker(Sandbox):
             command=[INIT_PATH, "contained", *job.init_arguments()],
             user=f"{NOBODY}:{NOBODY}",
             processes=limits.processes + 1,  # sandbox_init counts too
-            mounts={**_binds(job.mounts), INIT_PATH: self.warden},
+            mounts={**_binds(job.mounts), INIT_PATH: self.sandbox_init},
             tmpfs={"/tmp": scratch, **{f"/{name}": "dev,mode=700" for name in CLOSED}},  # noqa: S108
         )
 

@@ -34,8 +34,6 @@ class Job:
         settings = map("=".join, self.environment.items())
         return ["collect" if self.collect else "pass", *map(str, numbers), *settings, *self.command]
 
-    warden_arguments = init_arguments  # its released name
-
 
 class Channel(NamedTuple):
     """File descriptors for a running program's standard input and output. They may be one socket."""

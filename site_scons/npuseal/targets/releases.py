@@ -24,7 +24,6 @@ class Layout(NamedTuple):
 CURRENT = Layout("1.1.88 to 1.2.22", 24, 56)
 PREVIOUS = Layout("1.1.57", 16, 48)
 RELEASES = {"1.1.57": PREVIOUS, "1.1.88": CURRENT, "1.2.2": CURRENT, "1.2.6": CURRENT, "1.2.22": CURRENT}
-RENUMBERED = ("1.2.6", "1.2.22")  # QuantType::DYNAMIC_FIXED_POINT is 4 in these, and 3 in the others
 
 # These have a smaller TensorSpec and other numbers for the data types, so npuseal does not build for them.
 OLDER = (Layout("1.1.50", 16, 48), Layout("1.1.37 to 1.1.42", 16, 40), Layout("1.1.30 to 1.1.34", 16, 32))

@@ -1,19 +1,18 @@
 """A target: which chip, what its system offers a program, and which compilers it trusts."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints, model_validator
 
 from npuseal.errors import InputError
 from npuseal.schema import Bytes, Model, Name, validate
-from npuseal.targets import Runtime
 from npuseal.targets.profile import Profile
 from npuseal.targets.releases import CURRENT, RELEASES, WAY_FORWARD
+from npuseal.targets.runtimes import OPENVX, Runtime, RuntimeName
 from npuseal.text import load_toml
 
 OpenVxName = Literal["libOpenVX.so.1", "libOpenVX.so"]
-OPENVX_NAMES: tuple[str, ...] = get_args(OpenVxName)
 Origin = Literal["simulator", "device", "no-kernel-sdk", "imported"]
 Word = Annotated[int, Field(ge=0, le=0xFFFFFFFF, strict=True)]
 Version = Annotated[str, StringConstraints(pattern=r"^\d+(\.\d+)*$")]
@@ -53,6 +52,10 @@ class Abi(Model):
     tim_vx: Version | None = None  # the release on the device
     # Where TIM-VX's virtual methods lie, for a release that npuseal does not know. Policy names calls by these.
     vtables: dict[str, Word] = Field(default_factory=lambda fields: RELEASES.get(fields.get("tim_vx"), CURRENT).vtables)
+
+    def library_of(self, runtime: Runtime) -> str:
+        """The name that a program asks the loader for."""
+        return self.openvx if runtime is OPENVX else runtime.libraries[0]
 
     @property
     def names_tim_vx(self) -> bool:
@@ -103,7 +106,7 @@ class Target(Model):
     # In simulation mode the compiler leaves out what the simulator cannot compute, and makes an NBG for no real chip.
     mode: Literal["export", "simulation"] = "export"
     simulator_runs_export: bool = False  # if not, a twin is compiled in simulation mode, and runs in the NBG's place
-    runtime: Runtime = "timvx"  # unless the build says otherwise, or brings a TIM-VX
+    runtime: RuntimeName = "timvx"  # unless the build says otherwise, or brings a TIM-VX
     nbg_versions: Annotated[tuple[Word, ...], Field(min_length=1)]
     device_sets_nbg_version: bool = False  # what the board itself compiled may have any version
     firmware: Firmware | None = None

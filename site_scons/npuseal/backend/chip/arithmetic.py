@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from npuseal.backend.chip.profile import Layer, Profile
-from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, keeps_codes
+from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, is_plain_copy
 from npuseal.graph.model import Graph, Node
+from npuseal.graph.ops import operation_of
 from npuseal.schema import Model
 from npuseal.targets.target import ChipArithmetic
 
-# What the NN and TP engines do to a result on its way out, with no second rounding.
-EPILOGUES = {"Relu", "MaxPool", "Requantize"}
 # The vendor adds these around a node's own work. They change no code.
 REARRANGEMENTS = {
     "reshuffle",
@@ -57,49 +56,51 @@ class _Compiled:
 
     def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
         self.graph, self.is_profiled = graph, any(layer.nodes for layer in layers)
-        self.moves = {node.name for node in graph.nodes if keeps_codes(graph, node)}
+        self.plain_copies = {node.name for node in graph.nodes if is_plain_copy(graph, node)}
         self.layers: dict[str, list[Layer]] = defaultdict(list)
-        self.ends: dict[str, int] = {}  # where each node's last layer is among all
+        self.last_layers: dict[str, int] = {}  # where each node's last layer is among all
         copies = {node.name for node in graph.nodes if node.op == "Requantize"}
         done: set[str] = set()
-        for place, layer in enumerate(layers):
+        for index, layer in enumerate(layers):
             # An int8 copy is listed again with the layer that reads it, though its own layer has done the work.
             names = tuple(name for name in layer.nodes if name not in done)
             done |= copies.intersection(names) if len(names) == 1 else set()
             for name in names:
                 self.layers[name].append(layer.model_copy(update={"nodes": names}))
-                self.ends[name] = place
+                self.last_layers[name] = index
 
     def units(self) -> list[list[Node]]:
         """A node joins those before it that it was fused with, and any that only move values between them."""
-        places = {node.name: place for place, node in enumerate(self.graph.nodes)}
+        indexs = {node.name: index for index, node in enumerate(self.graph.nodes)}
         units: dict[str, list[Node]] = {}  # by their last node
         for node in self.graph.nodes:
             unit = [node]
-            for name in () if node.name in self.moves and node.op != "MaxPool" else node.inputs:
+            for name in () if node.name in self.plain_copies and node.op != "MaxPool" else node.inputs:
                 if (path := _sole_feeders(self.graph, name)) and self.are_fused(path[-1].name, node.name):
                     unit += [member for each in path for member in units.pop(each.name, ())]
-            units[node.name] = sorted(unit, key=lambda member: places[member.name])
+            units[node.name] = sorted(unit, key=lambda member: indexs[member.name])
         return list(units.values())
 
     def are_fused(self, first: str, second: str) -> bool:
         """They share a layer; or the vendor has swapped them, or dropped one and left its work to the other."""
-        if not (first in self.ends and second in self.ends):
+        if not (first in self.last_layers and second in self.last_layers):
             return self.is_profiled
-        is_swapped = self.ends[second] < self.ends[first] and second not in self.moves
+        is_swapped = self.last_layers[second] < self.last_layers[first] and second not in self.plain_copies
         return is_swapped or any(first in layer.nodes for layer in self.layers[second])
 
     def rule(self, nodes: Sequence[Node]) -> str:
         graph, (head, *rest) = self.graph, nodes
         if any(tensor.is_float for tensor in graph.select(head.inputs + nodes[-1].outputs)):
             return UNMODELLED  # even a copy may lose the smallest numbers
-        if all(node.name in self.moves for node in nodes):
+        if all(node.name in self.plain_copies for node in nodes):
             return MOVED
         layers = self.layers[head.name]
         own = [layer for layer in layers if layer.operation not in REARRANGEMENTS] or layers
         kernels = {(layer.engine, layer.kernel) for layer in own}
-        is_one_layer = ({name for layer in own for name in layer.nodes} ^ {node.name for node in nodes}) <= self.moves
-        has_epilogues = all(node.op in EPILOGUES or node.name in self.moves for node in rest)
+        is_one_layer = (
+            {name for layer in own for name in layer.nodes} ^ {node.name for node in nodes}
+        ) <= self.plain_copies
+        has_epilogues = all(operation_of(node).is_fusable or node.name in self.plain_copies for node in rest)
         if not (own and is_one_layer and has_epilogues) or (rest and own[-1].engine == "shader"):
             return UNMODELLED
         return next((name for name, rule in RULES.items() if rule.fits(graph, head, kernels)), UNMODELLED)
@@ -112,7 +113,7 @@ def _sole_feeders(graph: Graph, name: str) -> list[Node]:
         if len(graph.consumers[name]) > 1:
             break
         path.append(node)
-        if node.op == "MaxPool" or not keeps_codes(graph, node):
+        if node.op == "MaxPool" or not is_plain_copy(graph, node):
             return path
         name = node.inputs[0]
     return []

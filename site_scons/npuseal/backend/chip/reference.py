@@ -6,12 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit
-from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, Function, Site, keeps_codes
+from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, Function, Site, is_plain_copy
 from npuseal.errors import InputError
-from npuseal.graph.comparison import errors_in_codes
+from npuseal.graph.comparison import FAR
 from npuseal.graph.model import Array, Arrays, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
-from npuseal.graph.ops.base import Operation
 from npuseal.graph.oracle import Oracle
 from npuseal.schema import Bytes
 from npuseal.targets.target import ChipArithmetic
@@ -39,7 +38,7 @@ class Step:
         """The furthest that its results may be from the ideal ones, in codes."""
         if self.site:
             return RULES[self.unit.rule].bound(self.site)
-        return 0 if self.unit.is_exact else UNMODELLED_BOUND
+        return 0 if self.unit.is_exact or self.outputs[0].is_index else UNMODELLED_BOUND
 
     def __call__(self, codes: Arrays) -> list[Array]:
         """Where there is no rule, the ideal result stands in for the chip's."""
@@ -55,16 +54,21 @@ class Step:
     def distance(self, codes: Arrays, found: list[Array]) -> Array:
         """Of each found value from the ideal one. A fused tensor may or may not have been rounded on the way."""
         ideals = [self.ideal(codes, self.nodes, rounds=each) for each in (True, False)[: len(self.nodes)]]
-        errors = [np.hstack([*map(_errors_by_frame, ideal, found)]) for ideal in ideals]
-        return np.asarray(np.min(errors, axis=0) * self._is_defined(codes, len(found[0])))
-
-    def _is_defined(self, codes: Arrays, frames: int) -> Array:
-        """A row for each frame. No vendor's fusion is known to take in a node that has undefined results."""
+        # No vendor's fusion is known to take in a node that has undefined results, or a distance of its own.
         operation, inputs = operation_of(self.nodes[0]), self.graph.select(self.nodes[0].inputs)
-        if len(self.nodes) > 1 or type(operation).is_defined is Operation.is_defined:
-            return np.ones((frames, 1), bool)
-        each = ([x.dequantise(x.codes if x.is_constant else codes[x.name][i]) for x in inputs] for i in range(frames))
-        return np.stack([np.ravel(operation.is_defined(*reals)) for reals in each])
+        rows = []
+        for frame in range(len(found[0])):
+            reals = [x.dequantise(x.codes if x.is_constant else codes[x.name][frame]) for x in inputs]
+            errors = [
+                [
+                    operation.distance(y, y.dequantise(a[frame]), y.dequantise(b[frame]), reals[0]).ravel()
+                    for y, a, b in zip(self.outputs, ideal, found, strict=True)
+                ]
+                for ideal in ideals
+            ]
+            least = np.nan_to_num(np.min([*map(np.hstack, errors)], axis=0), nan=FAR, posinf=FAR)
+            rows.append(np.ceil(least - 1e-6) * np.ravel(len(self.nodes) > 1 or operation.is_defined(*reals)))
+        return np.stack(rows).astype(np.int64)
 
     def ideal(
         self, codes: Arrays, nodes: list[Node], like: Tensor | None = None, *, rounds: bool = True
@@ -90,10 +94,6 @@ class Step:
     def _function(self) -> Function:
         assert self.site is not None  # noqa: S101
         return RULES[self.unit.rule].prepare(self.site)
-
-
-def _errors_by_frame(expected: Array, found: Array) -> Array:
-    return errors_in_codes(expected, found).reshape(len(found), -1)
 
 
 class Reference:
@@ -153,7 +153,7 @@ class Reference:
         bounds: dict[str, int] = {}
         for step in self.steps:
             inherited = max(bounds.get(name, 0) for name in step.inputs)
-            if inherited and not all(keeps_codes(self.graph, node) for node in step.nodes):
+            if inherited and not all(is_plain_copy(self.graph, node) for node in step.nodes):
                 return None
             bounds |= {each.name: inherited if step.unit.is_exact else step.bound for each in step.outputs}
         return max(bounds[name] for name in self.graph.outputs)
@@ -175,7 +175,8 @@ def check_arithmetic(graph: Graph, arithmetic: Arithmetic, source: str = "arithm
             raise InputError(f"{source}: this npuseal does not know the rule {unit.rule!r}", "Upgrade it.")
         inner = {name for node in members for name in node.outputs}
         is_ready = members and all(name in known or name in inner for node in members for name in node.inputs)
-        if not is_ready or (unit.rule in RULES and not (arithmetic.chip and members[0].op in RULES[unit.rule].ops)):
+        rule = RULES.get(unit.rule)
+        if not is_ready or (rule and not (arithmetic.chip and isinstance(operation_of(members[0]), rule.ops))):
             raise InputError(f"{source}: the rule {unit.rule} does not fit the nodes {list(unit.nodes)}")
         known.update(members[-1].outputs)
     if not known.issuperset(graph.outputs):

@@ -13,30 +13,17 @@ import numpy as np
 from npuseal.backend.chip import nn, shader, sums, tp
 from npuseal.graph.model import Array, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
-from npuseal.graph.ops.activations import Clip
-from npuseal.graph.ops.arithmetic import Sub
+from npuseal.graph.ops.activations import Activation, Clip, Requantize, Softmax
+from npuseal.graph.ops.arithmetic import Add, Mul, Sub
 from npuseal.graph.ops.base import FLOAT32_MAX, Operation
-from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool, Pool
+from npuseal.graph.ops.layout import Concat, Reshape, Slice, Split, Transpose
+from npuseal.graph.ops.matrices import Gemm, MatMul
+from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool, MaxPool, Pool
 from npuseal.targets.target import ChipArithmetic
 
 MOVED, UNMODELLED = "moved", "unmodelled"
-COPIES = ("Reshape", "Transpose", "Slice", "Split", "Concat", "Requantize")
-MOVES = {*COPIES, "Tile", "Gather", "DepthToSpace", "SpaceToDepth"}
-PRODUCTS, AVERAGES = ("Conv", "Gemm", "MatMul"), ("AveragePool", "GlobalAveragePool")
-TABLES = (
-    "Relu",
-    "LeakyRelu",
-    "Clip",
-    "Sigmoid",
-    "Tanh",
-    "Erf",
-    "Abs",
-    "Neg",
-    "Elu",
-    "Gelu",
-    "HardSigmoid",
-    "HardSwish",
-)
+PRODUCTS, AVERAGES = (Conv, Gemm, MatMul), (AveragePool, GlobalAveragePool)
+Kinds = tuple[type[Operation], ...]
 NN = "ConvolutionReluPoolingLayer2"
 
 # From the codes of a node's operands to those of its results. Each has a leading axis of frames, of 1 for a constant.
@@ -64,7 +51,7 @@ class Site:
 @dataclass(frozen=True)
 class Rule:
     prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic-rules.md
-    ops: Collection[str]
+    ops: Kinds
     engine: str
     kernels: Collection[str]  # the vendor's, as a profile names them
     applies: Callable[[Operation, list[Tensor]], bool]
@@ -72,7 +59,8 @@ class Rule:
 
     def fits(self, graph: Graph, node: Node, kernels: Collection[tuple[str, str]]) -> bool:
         is_known = all(engine == self.engine and kernel in self.kernels for engine, kernel in kernels)
-        return is_known and node.op in self.ops and self.applies(operation_of(node), graph.select(node.inputs))
+        operation = operation_of(node)
+        return is_known and isinstance(operation, self.ops) and self.applies(operation, graph.select(node.inputs))
 
 
 RULES: dict[str, Rule] = {}
@@ -80,7 +68,7 @@ RULES: dict[str, Rule] = {}
 
 def rule(
     name: str,
-    ops: Collection[str],
+    ops: Kinds,
     *kernels: str,
     applies: Callable[[Operation, list[Tensor]], bool] = lambda *_: True,
     bound: Callable[[Site], int] = lambda _: 1,
@@ -93,11 +81,10 @@ def rule(
     return declare
 
 
-def keeps_codes(graph: Graph, node: Node) -> bool:
-    """Whether each result is one of its operands' values, in the same encoding. No engine could round that."""
-    tensors = graph.select(node.inputs + node.outputs)
-    is_move = node.op in {*MOVES, "MaxPool", "Pad"} or (node.op, node.attributes.get("mode")) == ("Resize", "nearest")
-    return is_move and len({_unsigned(tensor) for tensor in tensors}) == 1
+def is_plain_copy(graph: Graph, node: Node) -> bool:
+    """Whether a node only moves data, and keeps its encoding. No engine could round that."""
+    encodings = {_unsigned(tensor) for tensor in graph.select(node.inputs + node.outputs)}
+    return operation_of(node).is_data_movement and len(encodings) == 1
 
 
 def _unsigned(tensor: Tensor) -> tuple[object, ...]:
@@ -124,7 +111,7 @@ def nn_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
 
 
-@rule("nn-add", ("Add", "Sub"), NN, bound=lambda site: nn.add_bound(site.inputs[0], site.inputs[1], site.y))
+@rule("nn-add", (Add, Sub), NN, bound=lambda site: nn.add_bound(site.inputs[0], site.inputs[1], site.y))
 def nn_add(site: Site) -> Function:
     """A convolution with two 8-bit weights. Its bound is 1 + (A's scale + B's scale) / the result's, rounded up."""
     (a, b), sign = site.inputs, -1 if isinstance(site.operation, Sub) else 1
@@ -137,7 +124,7 @@ def nn_average(site: Site) -> Function:
     return _averaging(site, partial(nn.average, x=site.x, y=site.y, multiplier_bits=site.chip.multiplier_bits))
 
 
-@rule("nn-maximum", ("MaxPool",), NN)
+@rule("nn-maximum", (MaxPool,), NN)
 def nn_maximum(site: Site) -> Function:
     """A change of scale, by a convolution with one weight of 255."""
     bits = site.chip.multiplier_bits
@@ -189,7 +176,7 @@ def tp_product(site: Site) -> Function:
 TP_COPIES = ("TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling", "LeakyReluLayer")
 
 
-@rule("tp-copy", (*COPIES, "MaxPool"), *TP_COPIES)
+@rule("tp-copy", (Reshape, Transpose, Slice, Split, Concat, Requantize, MaxPool), *TP_COPIES)
 def tp_copy(site: Site) -> Function:
     """A change of scale, in floats of 16 significant bits."""
     return _copying(site, lambda codes, x, y: _looked_up(tp.copy(x, y), codes))
@@ -202,14 +189,14 @@ def _table_bound(site: Site) -> int:
     return 1 + math.floor(corner / 32 / site.y.scales[0] + 0.5)
 
 
-@rule("tp-activation", TABLES, "ActivationLayer", "LeakyReluLayer", bound=_table_bound)
+@rule("tp-activation", (Activation,), "ActivationLayer", "LeakyReluLayer", bound=_table_bound)
 def tp_activation(site: Site) -> Function:
     """The driver's piecewise-linear table. A Clip's bound is 1 + its larger limit / 32, in codes."""
     table = tp.activation(site.operation, site.x, site.y)
     return lambda codes: _looked_up(table, codes)
 
 
-@rule("tp-lookup", TABLES, "LUT", bound=_table_bound)
+@rule("tp-lookup", (Activation,), "LUT", bound=_table_bound)
 def tp_lookup(site: Site) -> Function:
     """The same table and bound, filled from samples that TIM-VX takes."""
     table = tp.lookup(site.operation, site.x, site.y)
@@ -228,13 +215,13 @@ def shader_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: shader.convolution(summed, bias, site.x, site.inputs[1], site.y))
 
 
-@rule("shader-convolution", ("Conv",), "ConvolutionLayer", applies=_has_one_scale)
+@rule("shader-convolution", (Conv,), "ConvolutionLayer", applies=_has_one_scale)
 def shader_convolution(site: Site) -> Function:
     """A window too large for the NN engine: exact sums times a scale, in float32."""
     return _product(site, lambda summed, bias: shader.large_convolution(summed + bias, site.x, site.inputs[1], site.y))
 
 
-@rule("shader-arithmetic", ("Add", "Sub", "Mul"), "TensorAdd", "TensorSub", "TensorMul")
+@rule("shader-arithmetic", (Add, Sub, Mul), "TensorAdd", "TensorSub", "TensorMul")
 def shader_arithmetic(site: Site) -> Function:
     """In float32, in the shader's order."""
     function = {"Add": shader.add, "Sub": shader.subtract, "Mul": shader.multiply}[type(site.operation).__name__]
@@ -281,7 +268,7 @@ def _sums_exactly(_: Operation, inputs: list[Tensor]) -> bool:
     return inputs[0].shape[-1] * 255 * 255 < 2**24
 
 
-@rule("shader-matmul", ("MatMul",), "BatchGemm", applies=_sums_exactly)
+@rule("shader-matmul", (MatMul,), "BatchGemm", applies=_sums_exactly)
 def shader_matmul(site: Site) -> Function:
     """Exact sums times a scale, in float32, for rows of up to 258 values."""
     a, b = site.inputs
@@ -293,19 +280,19 @@ def shader_matmul(site: Site) -> Function:
     return multiply
 
 
-@rule("shader-copy", ("Requantize",), "TensorCopy")
+@rule("shader-copy", (Requantize,), "TensorCopy")
 def shader_copy(site: Site) -> Function:
     """A change of scale, by a factor that is cut to 16 bits."""
     return _copying(site, shader.copy)
 
 
-@rule("shader-maximum", ("MaxPool",), "Max Pooling", applies=_is_measured_window)
+@rule("shader-maximum", (MaxPool,), "Max Pooling", applies=_is_measured_window)
 def shader_maximum(site: Site) -> Function:
     """A change of scale, in float32."""
     return _copying(site, shader.maximum)
 
 
-@rule("shader-softmax", ("Softmax",), "Softmax2Layer")
+@rule("shader-softmax", (Softmax,), "Softmax2Layer")
 def shader_softmax(site: Site) -> Function:
     """Powers of two, summed in float32 in the shader's order."""
     return lambda codes: shader.softmax(codes, site.operation.attributes["axis"], site.x, site.y)

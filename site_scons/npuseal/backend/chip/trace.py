@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from npuseal.backend.chip.reference import Reference, Step
-from npuseal.graph.comparison import errors_in_codes
+from npuseal.graph.comparison import FAR, errors_in_codes
 from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.ops.activations import LeakyRelu, Requantize
 from npuseal.graph.passes.rewriter import Rewriter
@@ -33,6 +33,8 @@ class NodeError(Model):
         if self.differing:
             found = f"{self.differing:,} of {self.values:,} values differ from the chip's reference"
             return f"{self.description}: {found}, by at most {self.largest_error}"
+        if self.ideal_error >= FAR:
+            return f"{self.description}: it gives no number, or a class that does not have the best score"
         return f"{self.description}: it is up to {self.ideal_error} codes from the ideal, and may be {self.bound}"
 
 
@@ -76,8 +78,8 @@ def node_errors(reference: Reference, inputs: Arrays, seen: Arrays) -> list[Node
         expected = step(codes)
         found = [seen.get(tensor.name, each) for tensor, each in zip(step.outputs, expected, strict=True)]
         if any(tensor.name in seen for tensor in step.outputs):
-            pairs, distance = zip(expected, found, strict=True), step.distance(codes, found)
-            apart = np.hstack([errors_in_codes(a, b).reshape(len(b), -1) for a, b in pairs])
+            results, distance = zip(step.outputs, expected, found, strict=True), step.distance(codes, found)
+            apart = np.hstack([errors_in_codes(y, a, b).reshape(len(b), -1) for y, a, b in results])
             errors.append(
                 NodeError(
                     nodes=step.unit.nodes,

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from npuseal.schema import sha256
-from npuseal.targets.releases import PREVIOUS, RENUMBERED
+from npuseal.targets.releases import PREVIOUS
 from npuseal.targets.target import Abi
 from npuseal.tools import Tool, built_once, require
 
@@ -14,21 +14,19 @@ TO_PREVIOUS = (
     ("ops.h", '#include "tim/vx/ops/grucell.h"', ""),
     ("ops/grucell.h", "bool reset_after", "int32_t reset_after"),
 )
-TO_RENUMBERED = (("types.h", "DYNAMIC_FIXED_POINT", "DYNAMIC_FIXED_POINT = 4"),)
 
 
 def headers_for(abi: Abi) -> tuple[Path, str]:
     """The folder that holds tim/, and a digest of its contents."""
     pinned = require(Tool.TIM_VX_SDK) / "include"
-    edits = TO_PREVIOUS if abi.vtables == PREVIOUS.vtables else TO_RENUMBERED if abi.tim_vx in RENUMBERED else ()
-    if not edits:
+    if abi.vtables != PREVIOUS.vtables:
         return pinned, Tool.TIM_VX_SDK.pin
 
     def build(folder: Path) -> None:
         shutil.copytree(pinned / "tim", folder / "tim", copy_function=shutil.copyfile)
-        for name, old, new in edits:
+        for name, old, new in TO_PREVIOUS:
             header = folder / "tim/vx" / name
             header.write_bytes(header.read_bytes().replace(old.encode(), new.encode()))
 
-    digest = sha256(f"{Tool.TIM_VX_SDK.pin} {edits}".encode())
+    digest = sha256(f"{Tool.TIM_VX_SDK.pin} {TO_PREVIOUS}".encode())
     return built_once("headers", [digest], build), digest

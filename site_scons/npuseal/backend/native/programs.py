@@ -27,6 +27,7 @@ from npuseal.graph.timeouts import timeouts
 from npuseal.policy.vtables import release_of
 from npuseal.project import files_under, fingerprint
 from npuseal.schema import Bytes, sha256
+from npuseal.targets.runtimes import TIMVX, Runtime
 from npuseal.targets.target import Target
 from npuseal.tools import built_once
 
@@ -42,7 +43,7 @@ PROVABILITY = (
 )
 KEEP_WEIGHTS = "-Wl,--undefined=npuseal_weights"  # policy looks for that table even where no code reads it
 LINKING = ("-Wl,-z,relro,-z,now,-z,noexecstack,-z,separate-code,--gc-sections,--as-needed,--strip-debug", KEEP_WEIGHTS)
-EXPORTS = ("create", "infer", "reset", "stats", "destroy", "message", "open", "run", "counters", "close")
+EXPORTS = ("create", "infer", "reset", "stats", "destroy", "message")
 BRANCH_PROTECTION = {"pac": "pac-ret", "bti": "bti"}
 
 
@@ -57,12 +58,13 @@ class ProgramBuilder:
     compiler: Compiler
     sdk: Sdk
     target: Target
-    openvx: Path | None = None  # under runtime=openvx, the interface library; its name is the one that is needed
+    runtime: Runtime = TIMVX
+    interface: Path | None = None  # the library that stands for any other runtime; its name is the one that is needed
 
     @property
     def running_libraries(self) -> Mapping[str, bytes]:
         """Those that go to a device with the runner."""
-        return {} if self.openvx else self.sdk.shipped
+        return self.sdk.shipped if self.runtime is TIMVX else {}
 
     def compile_program(self, graph: Graph, plan: Plan | None = None) -> Program:
         """By default, from the graph's plan as today's lowering makes it."""
@@ -108,7 +110,8 @@ class ProgramBuilder:
             checked = pool.submit(self.check_vtables)
             objects = list(pool.map(self.fixed_object, parts))
         checked.result()
-        vendor = {self.openvx.name: self.openvx} if self.openvx and "openvx" in parts else {TIM_VX: self.sdk.library}
+        interface = None if TIMVX.source in parts else self.interface
+        vendor = {interface.name: interface} if interface else {TIM_VX: self.sdk.library}
         inputs: dict[str, Bytes | Path] = {"graph.cc": source, "constants.bin": weights, **vendor, **(more or {})}
         # Whether the SDK's own needs are met is decided against the image, when publishing.
         libraries = [*vendor, "-Wl,--allow-shlib-undefined"]
@@ -149,7 +152,7 @@ class ProgramBuilder:
 
     @property
     def _running_parts(self) -> list[str]:
-        return ["npu", "state", "sha256", "openvx" if self.openvx else "vx"]
+        return ["npu", "state", "sha256", self.runtime.source]
 
     @property
     def _headers(self) -> dict[str, Path]:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from npuseal.graph.errors import FieldError
-from npuseal.graph.model import Array, Shape, Tensor
+from npuseal.graph.model import Array, Range, Shape, Tensor
 from npuseal.graph.ops.base import (
     FLOAT32_MAX,
     AlongAxis,
@@ -38,12 +38,18 @@ class Erf(Activation):
 class Sigmoid(Activation):
     """1 / (1 + exp(-x))."""
 
+    def useful_range(self, margin: float) -> Range:
+        return math.log(margin), -math.log(margin)
+
     def evaluate(self, x: Array) -> Array:
         return sigmoid(x)
 
 
 class Tanh(Activation):
     """The hyperbolic tangent."""
+
+    def useful_range(self, margin: float) -> Range:
+        return math.log(margin) / 2, -math.log(margin) / 2
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.tanh(x))
@@ -52,6 +58,12 @@ class Tanh(Activation):
 class Relu(Activation):
     """max(x, 0)."""
 
+    commutes_with_scale = True
+    is_fusable = True
+
+    def useful_range(self, _: float) -> Range:
+        return 0, math.inf
+
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.maximum(x, 0))
 
@@ -59,6 +71,7 @@ class Relu(Activation):
 class LeakyRelu(Activation):
     """x, or alpha times x where x is negative."""
 
+    commutes_with_scale = True
     alpha: Real = float(np.float32(0.01))
 
     def evaluate(self, x: Array) -> Array:
@@ -76,6 +89,9 @@ class Clip(Activation):
             raise FieldError("attributes.min", f"expected at most max ({self.max}), found {self.min}")
         return x.shape
 
+    def useful_range(self, _: float) -> Range:
+        return self.min, self.max
+
     def evaluate(self, x: Array) -> Array:
         return np.clip(x, self.min, self.max)
 
@@ -83,12 +99,16 @@ class Clip(Activation):
 class Abs(Activation):
     """|x|."""
 
+    commutes_with_scale = True
+
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.abs(x))
 
 
 class Neg(Activation):
     """-x."""
+
+    commutes_with_scale = True
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(-x)
@@ -143,6 +163,9 @@ class HardSigmoid(Activation):
 class HardSwish(Activation):
     """x times (x / 6 + 0.5, held between 0 and 1)."""
 
+    def useful_range(self, _: float) -> Range:
+        return -3, math.inf
+
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x / 6 + 0.5, 0, 1))
 
@@ -160,6 +183,9 @@ class Gelu(Activation):
 
 class Requantize(Activation):
     """The same real numbers in another encoding. It alone may change the type, such as from uint8 to int8."""
+
+    is_data_movement = True
+    is_fusable = True
 
     def check_types(self, output: Tensor, x: Tensor) -> None:
         require_one_type([x])

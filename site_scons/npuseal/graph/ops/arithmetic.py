@@ -78,6 +78,7 @@ class Max(Broadcasting):
 class PRelu(Broadcasting):
     """X, or X times the slope where X is negative. The slope is a constant that varies along one axis."""
 
+    commutes_with_scale = True
     takes = "X, slope"
 
     def shape(self, x: Tensor, slope: Tensor) -> Shape:

@@ -1,5 +1,6 @@
 """What the definition of an operation gives, and the rules that several of them share."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from npuseal.graph.errors import FieldError
-from npuseal.graph.model import Array, Shape, Tensor
+from npuseal.graph.model import Array, Range, Shape, Tensor
 from npuseal.schema import Model
 
 ACTIVATION_TYPES = ("uint8", "int8", "float16")
@@ -26,12 +27,27 @@ Real = Annotated[
 class Operation(Model):
     """The fields are the node's attributes, and the docstring is its row in docs/operations.md.
 
-    The methods take the node's inputs by position, with None for one that is left out.
+    The methods take the node's inputs by position, with None for one that is left out. The class variables are its
+    traits, by which the passes, the quantiser and the chip's reference know it.
+
+    Attributes:
+        takes: Its inputs, for people.
+        arity: How many it takes. Those after the least number are optional.
+        is_elementwise: Each output element depends only on the inputs' elements at its own index.
+        is_data_movement: Each output element is one of the inputs' elements, or padding.
+        commutes_with_scale: Multiplying a channel of the first input by a positive number does the same to the result.
+        is_fusable: The NN and TP engines can apply it to a result on its way out, with no second rounding.
+        has_weights: Its second input holds constant weights, and its third any bias.
+
     """
 
     takes: ClassVar[str] = "X"
-    arity: ClassVar[range] = range(1, 2)  # the inputs after the least number are optional
-    is_elementwise: ClassVar[bool] = False  # each output element depends on the inputs' elements in its place alone
+    arity: ClassVar[range] = range(1, 2)
+    is_elementwise: ClassVar[bool] = False
+    is_data_movement: ClassVar[bool] = False
+    commutes_with_scale: ClassVar[bool] = False
+    is_fusable: ClassVar[bool] = False
+    has_weights: ClassVar[bool] = False
 
     @abstractmethod
     def evaluate(self, *inputs: Any, **_: Any) -> Array | list[Array]:
@@ -53,6 +69,15 @@ class Operation(Model):
     def is_defined(self, *inputs: Any, **_: Any) -> Array | bool:  # noqa: ARG002
         """Takes real inputs. Where the result is not defined, a chip may give anything."""
         return True
+
+    def useful_range(self, _margin: float, /) -> Range:
+        """Where it saturates: beyond these inputs its result changes by less than `margin` of its whole range."""
+        return -math.inf, math.inf
+
+    def distance(self, y: Tensor, ideal: Array, found: Array, _x: Array, /) -> Array:
+        """How far the real numbers `found` are from the `ideal` ones, in codes of `y`. The first input was `x`."""
+        ideal, found = np.clip(ideal, *y.span), np.clip(found, *y.span)
+        return np.asarray(np.abs(found - ideal) / y.resolution(ideal))
 
     def before_transpose(self, perm: Shape) -> Self | None:  # noqa: ARG002
         """What does the same to tensors that have yet to be transposed by `perm`, if anything does."""

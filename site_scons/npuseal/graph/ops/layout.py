@@ -15,6 +15,7 @@ from npuseal.graph.ops.base import AlongAxis, Count, Integer, Operation, checked
 class Reshape(Operation):
     """To the attribute `shape`, where 0 keeps a size and one -1 takes what is left. It keeps the quantisation."""
 
+    is_data_movement = True
     sizes: Annotated[tuple[Annotated[Integer, Field(ge=-1)], ...], Field(alias="shape", min_length=1)]
 
     @classmethod
@@ -45,6 +46,7 @@ class Reshape(Operation):
 class Transpose(Operation):
     """Permutes the axes; reverses them if there is no `perm`."""
 
+    is_data_movement = True
     perm: tuple[Integer, ...] = ()
 
     def shape(self, x: Tensor) -> Shape:
@@ -63,6 +65,7 @@ class Transpose(Operation):
 class Concat(AlongAxis):
     """Joins tensors along one axis."""
 
+    is_data_movement = True
     takes = "2 to 32 tensors"
     arity = range(2, 33)
 
@@ -83,6 +86,7 @@ class Concat(AlongAxis):
 class Slice(Operation):
     """As ONNX's, with its bounds as attributes and positive steps."""
 
+    is_data_movement = True
     starts: tuple[Integer, ...]
     ends: tuple[Integer, ...]
     axes: tuple[Integer, ...] = ()
@@ -112,6 +116,7 @@ class Slice(Operation):
 class Split(AlongAxis):
     """Cuts a tensor along one axis into pieces of the sizes in `split`. It has an output for each."""
 
+    is_data_movement = True
     axis: Integer = 0
     split: Annotated[tuple[Annotated[Integer, Field(ge=1)], ...], Field(min_length=2, max_length=32)]
 

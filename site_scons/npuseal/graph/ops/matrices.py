@@ -25,6 +25,7 @@ def _affine(x: Array, weights: Array, bias: Array | None) -> Array:
 class Gemm(Operation):
     """A fully connected layer: A [N, K] times the constant B, plus C [M]. B may be per-channel int8."""
 
+    has_weights = True
     takes = "A, B and optionally C"
     arity = range(2, 4)
     transB: Flag = 0  # noqa: N815 - ONNX's name

@@ -74,6 +74,13 @@ class ArgMax(Operation):
         if (output.dtype, output.scales) != ("int32", ()):
             raise FieldError("outputs", f"expected int32 with no scale, found {output.describe()}")
 
+    def distance(self, _y: Tensor, _ideal: Array, found: Array, x: Array, /) -> Array:
+        """Class numbers are not near each other: one that has the best score is right, and any other is wrong."""
+        indices = found.reshape(ReduceMax(axes=(self.axis,)).evaluate(x).shape).astype(np.intp)
+        scores = np.take_along_axis(x, indices % x.shape[self.axis], self.axis)
+        is_best = (scores == x.max(self.axis, keepdims=True)) & (indices == indices % x.shape[self.axis])
+        return np.where(is_best, 0, np.inf).reshape(found.shape)
+
     def evaluate(self, x: Array) -> Array:
         return np.atleast_1d(x.argmax(self.axis, keepdims=bool(self.keepdims))).astype(np.float64)
 

@@ -24,6 +24,7 @@ def _image(x: Tensor) -> Shape:
 class Pad(Operation):
     """`pads` has the amounts before each axis, then those after. `mode` is `constant`, `reflect` or `edge`."""
 
+    is_data_movement = True
     pads: tuple[Annotated[Integer, Field(ge=0)], ...]
     mode: Literal["constant", "reflect", "edge"] = "constant"
     constant_value: Real = 0.0
@@ -54,6 +55,7 @@ class Pad(Operation):
 class Tile(Operation):
     """Repeats the whole tensor along each axis."""
 
+    is_data_movement = True
     repeats: tuple[Count, ...]
 
     def shape(self, x: Tensor) -> Shape:
@@ -67,6 +69,7 @@ class Tile(Operation):
 class Gather(AlongAxis):
     """Takes the places `indices`, which are an attribute, along one axis."""
 
+    is_data_movement = True
     axis: Integer = 0
     indices: Annotated[tuple[Integer, ...], Field(min_length=1)]
 
@@ -84,6 +87,7 @@ class Gather(AlongAxis):
 class DepthToSpace(Operation):
     """Spreads channels over blocks of height and width. `mode` is `DCR`, or `CRD` as in PyTorch's PixelShuffle."""
 
+    is_data_movement = True
     blocksize: Count
     mode: Literal["DCR", "CRD"] = "DCR"
 
@@ -105,6 +109,7 @@ class DepthToSpace(Operation):
 class SpaceToDepth(Operation):
     """Gathers blocks of height and width into channels: the reverse of DepthToSpace's `DCR`."""
 
+    is_data_movement = True
     blocksize: Count
 
     def shape(self, x: Tensor) -> Shape:
@@ -125,9 +130,14 @@ class Resize(Operation):
     For `linear`, `coordinate_transformation_mode` is `half_pixel`, `align_corners` or `asymmetric`.
     """
 
+    commutes_with_scale = True
     sizes: tuple[Count, Count]
     mode: Literal["nearest", "linear"] = "nearest"
     coordinate_transformation_mode: Literal["half_pixel", "align_corners", "asymmetric"] = "half_pixel"
+
+    @property
+    def is_data_movement(self) -> bool:  # type: ignore[override]
+        return self.mode == "nearest"
 
     def shape(self, x: Tensor) -> Shape:
         if self.mode == "nearest" and any(new % old for old, new in zip(_image(x)[2:], self.sizes, strict=True)):

@@ -64,6 +64,7 @@ class Window(Operation):
 class Conv(Window):
     """1-D or 2-D. W may be per-channel int8. Groups of several channels cost as much as one group would."""
 
+    has_weights = True
     takes = "X, W and optionally B"
     arity = range(2, 4)
     dilations: tuple[Count, ...] = ()
@@ -97,6 +98,7 @@ class Conv(Window):
 class ConvTranspose(Window):
     """1-D or 2-D. W is [C, M / group, ...]; with one group it may be per-channel int8 along M."""
 
+    has_weights = True
     takes = "X, W and optionally B"
     arity = range(2, 4)
     dilations: tuple[Count, ...] = ()
@@ -150,6 +152,7 @@ class ConvTranspose(Window):
 
 
 class Pool(Window):
+    commutes_with_scale = True
     kernel_shape: Annotated[tuple[Count, ...], Field(min_length=1)]
 
     def shape(self, x: Tensor) -> Shape:
@@ -165,6 +168,9 @@ class Pool(Window):
 
 class MaxPool(Pool):
     """1-D or 2-D, rounding the output's size down."""
+
+    is_data_movement = True
+    is_fusable = True
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(self.windows(x, self.kernel_shape, fill=-np.inf).max(self.window_axes))
@@ -183,6 +189,8 @@ class AveragePool(Pool):
 
 class GlobalAveragePool(Operation):
     """The mean of each channel, over one or two spatial axes."""
+
+    commutes_with_scale = True
 
     def shape(self, x: Tensor) -> Shape:
         return x.shape[:2] + (1,) * len(_spatial(x))

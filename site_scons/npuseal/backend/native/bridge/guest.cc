@@ -88,6 +88,8 @@ namespace tim::vx {
 
 using bridge::ask, bridge::Call, bridge::seen_as, bridge::take_turn, bridge::wire;
 
+int TranslateQuantType(QuantType type) { return type == QuantType::DYNAMIC_FIXED_POINT; }
+
 struct TensorImpl {
   const void* vtable = Tensor_slots;
   uint32_t graph, id;
@@ -128,7 +130,7 @@ static uint32_t id_of(Graph* graph) { return reinterpret_cast<GraphImpl*>(graph)
 
 std::shared_ptr<Tensor> GraphImpl::CreateTensor(const TensorSpec& spec, const void* data) {
   const Quantization& quantization = spec.quantization_;
-  // Fixed point is the last type in every release, but 1.2.6 put one before it, which no program here uses.
+  // A stored runner may have the number that 1.2.6 gave to fixed point, which is one higher than the simulator's.
   const QuantType type = std::min(quantization.Type(), QuantType::DYNAMIC_FIXED_POINT);
   const auto turn = take_turn(id);
   wire.send(Call::kCreateTensor, spec.datatype_, spec.shape_, spec.attr_, type, quantization.Fl(),

@@ -104,8 +104,7 @@ npuseal_status run_with_state(Handle& handle, const void* input, void* output) {
   return NPUSEAL_OK;
 }
 
-// It fills `stats` even when it gives no handle.
-__attribute__((noipa)) npuseal_status create(const npuseal_options* options, Handle** result, npuseal_stats* stats) {
+__attribute__((noipa)) npuseal_status create(const npuseal_options* options, Handle** result) {
   if (!options || options->mode > NPUSEAL_STRICT) return NPUSEAL_BAD_OPTIONS;
   if (options->mode != NPUSEAL_CPU && !options->folder) return NPUSEAL_NO_FOLDER;
   if (options->mode != NPUSEAL_STRICT && !options->cpu && weights_start->size == 0) return NPUSEAL_NO_CALLBACK;
@@ -127,13 +126,11 @@ __attribute__((noipa)) npuseal_status create(const npuseal_options* options, Han
   handle.is_strict = options->mode == NPUSEAL_STRICT;
   handle.stats = {};
   handle.has_npu = options->mode != NPUSEAL_CPU && !(handle.stats.failure = start_npu(handle, options->folder));
-  *stats = handle.stats;
-  const bool is_usable = handle.has_npu || !handle.is_strict;
-  if (!is_usable) free(handle.frames);
-  handle.use = is_usable ? Use::kIdle : Use::kFree;
-  if (!is_usable) return stats->failure;
-  *result = &handle;
-  return NPUSEAL_OK;
+  const npuseal_status status = handle.is_strict ? handle.stats.failure : NPUSEAL_OK;
+  if (status) free(handle.frames);
+  if (!status) *result = &handle;
+  handle.use = status ? Use::kFree : Use::kIdle;
+  return status;
 }
 
 // Calls `work` with the handle to itself.
@@ -154,8 +151,7 @@ using namespace npuseal;
 extern "C" npuseal_status npuseal_export_create(const npuseal_options* options, Handle** handle) {
   if (!handle) return NPUSEAL_BAD_OPTIONS;
   *handle = nullptr;
-  npuseal_stats stats;
-  return create(options, handle, &stats);
+  return create(options, handle);
 }
 
 extern "C" npuseal_status npuseal_export_infer(Handle* handle, const void* input, size_t input_size, void* output,
@@ -198,28 +194,3 @@ extern "C" npuseal_status npuseal_export_destroy(Handle* handle) {
 }
 
 extern "C" const char* npuseal_export_message(npuseal_status status) { return describe(status); }
-
-// The first release's functions, which share one handle.
-
-static Handle* shared;
-static npuseal_stats last_stats;  // they outlive the handle
-
-static npuseal_error error_of(npuseal_status status) { return status ? describe(status) : nullptr; }
-
-extern "C" npuseal_error npuseal_export_open(const npuseal_options* options) {
-  return error_of(shared ? NPUSEAL_ALREADY_OPEN : create(options, &shared, &last_stats));
-}
-
-extern "C" npuseal_error npuseal_export_run(const void* input, size_t input_size, void* output, size_t output_size) {
-  return error_of(npuseal_export_infer(shared, input, input_size, output, output_size));
-}
-
-extern "C" void npuseal_export_counters(npuseal_counters* counters) {
-  const npuseal_stats& stats = shared ? shared->stats : last_stats;
-  *counters = {stats.npu_frames, stats.cpu_frames, stats.failed_frames, stats.npu_starts, error_of(stats.failure)};
-}
-
-extern "C" void npuseal_export_close() {
-  npuseal_export_stats(shared, &last_stats);
-  if (npuseal_export_destroy(shared) == NPUSEAL_OK) shared = nullptr;
-}

@@ -11,9 +11,6 @@ enum {
   NPUSEAL_STRICT = 2  /* The NPU or an error. After its first failure, every frame is an error. */
 };
 
-/* Null for success, and otherwise the reason, which is valid while the library is loaded. */
-typedef const char *npuseal_error;
-
 typedef struct {
   uint32_t mode;
   /* The published folder, which holds graph.nb. NPUSEAL_CPU does not need it. */
@@ -23,11 +20,6 @@ typedef struct {
   void *context;
 } npuseal_options;
 
-typedef struct {
-  uint64_t npu_frames, cpu_frames, failed_frames;
-  uint64_t npu_starts;   /* 0 or 1 */
-  npuseal_error failure; /* why the NPU is no longer used */
-} npuseal_counters;
 
 #endif
 
@@ -45,7 +37,6 @@ enum {
   NPUSEAL_NO_CALLBACK = 3,
   NPUSEAL_BAD_FRAME = 4,
   NPUSEAL_NOT_OPEN = 5,
-  NPUSEAL_ALREADY_OPEN = 6,
   NPUSEAL_BUSY = 7,
   /* The application. */
   NPUSEAL_TOO_MANY = 20,

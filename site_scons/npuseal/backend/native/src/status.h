@@ -14,7 +14,6 @@ inline const char* describe(npuseal_status status) {
     case NPUSEAL_NO_CALLBACK: return "this graph has no table, so the cpu and hybrid modes need a callback";
     case NPUSEAL_BAD_FRAME: return "expected one whole input frame, and room for exactly one output frame";
     case NPUSEAL_NOT_OPEN: return "this graph is not open";
-    case NPUSEAL_ALREADY_OPEN: return "this graph is already open";
     case NPUSEAL_BUSY: return "another call is using this handle";
     case NPUSEAL_TOO_MANY: return "this graph is open too many times, or the NPU has failed too many times";
     case NPUSEAL_NO_MEMORY: return "there is no memory for the NBG or an output";

@@ -14,6 +14,10 @@ void std::__throw_bad_array_new_length() { __builtin_trap(); }
 asm(".hidden _ZNSt19_Sp_make_shared_tag5_S_eqERKSt9type_info");
 bool std::_Sp_make_shared_tag::_S_eq(const std::type_info&) noexcept { return false; }
 
+namespace tim::vx {
+int TranslateQuantType(QuantType type);  // every release exports it, and gives 1 for fixed point
+}
+
 namespace npuseal::vx {
 namespace {
 
@@ -35,7 +39,10 @@ std::shared_ptr<Tensor>& tensor(uint32_t instance, uint32_t index) {
 
 Quantization quantization_of(const TensorRow& row) {
   if (row.quantisation == kUnquantised) return {};
-  if (row.quantisation == kFixedPoint) return {QuantType::DYNAMIC_FIXED_POINT, static_cast<int8_t>(row.position)};
+  if (row.quantisation == kFixedPoint) {
+    // TIM-VX 1.2.6 moved this type from 3 to 4 and changed nothing else that can be seen, so the library is asked.
+    return {QuantType(TranslateQuantType(QuantType(3)) == 1 ? 3 : 4), static_cast<int8_t>(row.position)};
+  }
   Words words(table_words() + row.first_scale);
   if (row.channel_axis == kNone) {
     return {QuantType::ASYMMETRIC, words.take<float>(), static_cast<int32_t>(row.zero_point)};

@@ -1,0 +1,90 @@
+"""The vendor's faults: valid graphs that its compiler gets wrong, refuses or crashes on, and the way round each.
+
+A row's function says whether a node would meet the fault. tests/backend/test_faults.py has a graph under each row's
+name, which is right as npuseal lowers it. Where a small graph shows the fault, it goes wrong once that function says no.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from npuseal.backend import kernels
+from npuseal.backend.plan import Step
+from npuseal.graph.model import Tensor
+from npuseal.graph.ops.resampling import Pad
+from npuseal.graph.ops.windows import Conv
+
+F = TypeVar("F", bound=Callable[..., object])
+MAX_WIDTH = 0xFFFF
+MAX_DEPTHWISE_REACH = 9
+
+
+@dataclass(frozen=True)
+class Fault:
+    symptom: str
+    way_round: str
+
+
+# Passes go round these two, as they change a graph's tensors.
+FAULTS = {
+    "add_zero_biases": Fault("Per-channel weights with no bias are refused.", "A bias of zeros"),
+    "fold_axes": Fault("With more than four axes, many kernels are refused or wrong.", "Axes are joined"),
+}
+
+
+def fault(way_round: str) -> Callable[[F], F]:
+    """Add a row, whose symptom is the function's docstring."""
+
+    def declare(function: F) -> F:
+        FAULTS[function.__name__] = Fault(function.__doc__ or "", way_round)
+        return function
+
+    return declare
+
+
+@fault("Every compiler is told not to")
+def folding_switches() -> dict[str, str]:
+    """A Mul or Add is folded into the layer before it, whose saturation is often a model's Relu and is then lost."""
+    return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": "-add2bias:0 -fusemul2conv:0 -muladd2bn:0"}
+
+
+
+@fault("The graph is refused")
+def is_too_wide(x: Tensor) -> bool:
+    """A convolution wraps around after 65,535 columns or rows."""
+    return max(x.shape[2:]) > MAX_WIDTH
+
+
+@fault("An ordinary convolution, with zeros for the other channels")
+def dilates_too_far(op: Conv, weights: Tensor) -> bool:
+    """A dilated depthwise convolution that reaches over more than 9 values can be wrong."""
+    reaches = ((size - 1) * step + 1 for size, step in zip(weights.shape[2:], op.dilations, strict=False) if step > 1)
+    return max(reaches, default=0) > MAX_DEPTHWISE_REACH
+
+
+@fault("An axis of size 1 is added")
+def gathers_last_axis(axis: int, x: Tensor) -> bool:
+    """The shader for a Gather along the last axis does not compile."""
+    return axis == len(x.shape) - 1
+
+
+@fault("A Concat, whose zeros are copied first")
+def pads_channels(op: Pad, x: Tensor) -> bool:
+    """A Pad of channels, as in a residual block, loses the profile of the whole graph."""
+    return op.mode == "constant" and len(x.shape) == 4 and sum(op.pads) == sum(op.pairs[1]) > 0 == op.constant_value
+
+
+@fault("It is copied first")
+def is_view(writer: Step | None) -> bool:
+    """A Slice, Split or Concat is wrong, or crashes, on what a Reshape, Concat, Transpose or stepped Slice wrote."""
+    if writer and writer.kernel == kernels.strided_slice.name:
+        return bool(max(np.ravel(writer.arguments["stride"])) > 1)
+    return writer is not None and writer.kernel in {kernels.reshape.name, kernels.concat.name, kernels.transpose.name}
+
+
+@fault("It is copied first")
+def is_piece(writer: Step | None) -> bool:
+    """A Reshape of what a Slice or Split wrote is wrong."""
+    return writer is not None and writer.kernel in {kernels.strided_slice.name, kernels.split.name}

@@ -1,0 +1,37 @@
+"""A runtime is the vendor's interface that the runner and the application's library call. This module is light."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+RuntimeName = Literal["timvx", "openvx"]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """All that npuseal knows of one runtime.
+
+    Attributes:
+        title: Its name, for people.
+        source: The C++ file in backend/native/src that makes its calls.
+        libraries: The names under which a system may have its library.
+        policy_suffix: Follows `run` and `library` in the names of its policies.
+        bridge: Begins the names of its guest and its server in backend/native/bridge.
+        simulator_library: What that server links against.
+
+    """
+
+    title: str
+    source: str
+    libraries: tuple[str, ...]
+    policy_suffix: str
+    bridge: str
+    simulator_library: str
+
+    def policy(self, kind: str) -> str:
+        """For a kind of binary. Only TIM-VX compiles, whatever runs the result."""
+        return kind if kind == "compile" else kind + self.policy_suffix
+
+
+TIMVX = Runtime("TIM-VX", "vx", ("libtim-vx.so",), "", "", "libtim-vx.so")
+OPENVX = Runtime("OpenVX", "openvx", ("libOpenVX.so", "libOpenVX.so.1"), "-openvx", "openvx_", "libOpenVX.so.1")
+RUNTIMES: dict[RuntimeName, Runtime] = {"timvx": TIMVX, "openvx": OPENVX}
