@@ -8,6 +8,7 @@ from hypothesis import settings
 from npuseal.execution.context import ExecutionContext
 from projects import REPOSITORY, Folder
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import ONNX Runtime before npuseal does
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("quick")
 

@@ -12,9 +12,9 @@ from npuseal import ExecutionContext, InputError, Limits, Session, Settings, Tas
 from npuseal.backend.chip.reference import Reference
 from npuseal.backend.native.application import library_header
 from npuseal.backend.native.programs import SOURCES, ProgramBuilder
+from npuseal.conformance.qualification import check_state
+from npuseal.conformance.user_vectors import all_vectors
 from npuseal.execution import vendor
-from npuseal.execution.qualification import check_state
-from npuseal.graph.user_vectors import all_vectors
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
 from processes import runners

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from npuseal.errors import BlockedError, InputError, NpusealError, RefusedError
     from npuseal.execution.context import ExecutionContext
     from npuseal.execution.settings import Settings
-    from npuseal.frontends.models import Imported, import_model
     from npuseal.frontends.yaml.write import save_graph
     from npuseal.graph.builder import GraphBuilder
     from npuseal.graph.model import Array, Encoding, Graph, Node, Tensor
+    from npuseal.importer import Imported, import_model
     from npuseal.project import Project
     from npuseal.runtime import Session
     from npuseal.sandbox.limits import Limits, Outcome
@@ -53,7 +53,7 @@ _EXPORTS = {
     "errors": ("BlockedError", "InputError", "NpusealError", "RefusedError"),
     "execution.context": ("ExecutionContext",),
     "execution.settings": ("Settings",),
-    "frontends.models": ("Imported", "import_model"),
+    "importer": ("Imported", "import_model"),
     "frontends.yaml.write": ("save_graph",),
     "graph.builder": ("GraphBuilder",),
     "graph.model": ("Array", "Encoding", "Graph", "Node", "Tensor"),

@@ -98,7 +98,7 @@ class Session:
             raise InputError(f"{verified.bundle.source}: a bare contract has no CPU path", 'Use mode="strict".')
         self._reference = reference_of(self.graph, verified.bundle.arithmetic)
         self._state = State(self.graph if carries_state else self.graph.replace(state=()))
-        self._ends = self._state.ends
+        self._view = self._state.view
         self._timeout = timeout or timeouts(self.graph).frame_seconds
         self._runner, self._turn = contextlib.ExitStack(), threading.Lock()
         self._channel: Channel | None = None
@@ -123,9 +123,9 @@ class Session:
             RefusedError: The mode is `strict`, and the runner has failed, now or earlier.
 
         """
-        inputs = dict(zip(self._ends.inputs, ordered, strict=False))
+        inputs = dict(zip(self._view.inputs, ordered, strict=False))
         if len(inputs | named) != len(ordered) + len(named):
-            raise InputError(f"{self.graph.name}: expected each of {list(self._ends.inputs)} once")
+            raise InputError(f"{self.graph.name}: expected each of {list(self._view.inputs)} once")
         outputs = tuple(self.run(inputs | named).values())
         return outputs if len(outputs) > 1 else outputs[0]
 
@@ -170,7 +170,7 @@ class Session:
         with self._turn:
             if self.mode != "cpu" or self._is_closed or self.graph.state:
                 results = [self._state.step(self._compute, frame) for frame in frames]
-                return {name: np.stack([each[name] for each in results]) for name in self._ends.outputs}
+                return {name: np.stack([each[name] for each in results]) for name in self._view.outputs}
             self.counters = replace(self.counters, cpu_frames=self.counters.cpu_frames + count)
             return self._reference.batch({name: np.asarray(each) for name, each in inputs.items()})
 
@@ -214,9 +214,9 @@ class Session:
         return self._reference(inputs)
 
     def _check(self, inputs: dict[str, Array]) -> None:
-        if set(inputs) != set(self._ends.inputs):
-            raise InputError(f"{self.graph.name}: expected the inputs {list(self._ends.inputs)}, found {list(inputs)}")
-        for tensor in self.graph.select(self._ends.inputs):
+        if set(inputs) != set(self._view.inputs):
+            raise InputError(f"{self.graph.name}: expected the inputs {list(self._view.inputs)}, found {list(inputs)}")
+        for tensor in self.graph.select(self._view.inputs):
             array = inputs[tensor.name]
             if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype or array.shape != tensor.shape:
                 found = f"{array.dtype}{list(array.shape)}" if isinstance(array, np.ndarray) else type(array).__name__

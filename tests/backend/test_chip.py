@@ -12,19 +12,19 @@ from bundles import DEFAULTS, resealed, verified
 from cases import CASES, conv
 from networks import Chain
 from npuseal import Encoding, GraphBuilder, import_model
-from npuseal.backend.chip import coverage
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit, choose_arithmetic
 from npuseal.backend.chip.profile import parse_profile
 from npuseal.backend.chip.reference import Reference
 from npuseal.backend.lowerings import lower
+from npuseal.conformance import coverage
+from npuseal.conformance.probes import profile_of
 from npuseal.errors import RefusedError
-from npuseal.execution.probes import profile_of
 from npuseal.execution.vendor import compile_once
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
-from npuseal.graph.per_channel import with_one_scale
 from npuseal.graph.validate import validate
 from npuseal.nbg import parse
+from npuseal.quantise.per_channel import with_one_scale
 from sketches import Sketch, prober, simulate
 
 TARGETS = ("sim", "stm32mp25", "imx8mp", "a311d", "s905d3")

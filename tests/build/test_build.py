@@ -55,7 +55,7 @@ def test_another_checkout_under_other_settings_gives_the_same_digest_and_notices
     assert after("policy/run.toml", '"dup",', '"dup", "pipe",') == CHECKS
     programs = {"compile", "run", "libnpuseal_erf_mask.so"}
     assert after("site_scons/npuseal/backend/native/templates/run.cc.j2", "// graph.nb has", "// It has") == programs
-    assert len(after("site_scons/npuseal/graph/vectors.py", "SEED = 0x", "SEED = 1 + 0x")) == 12
+    assert len(after("site_scons/npuseal/conformance/vectors.py", "SEED = 0x", "SEED = 1 + 0x")) == 12
     assert checkout.digest() != built.digest()
 
 

@@ -15,12 +15,12 @@ from graphs import ERF_MASK, UNPINNED, graph_from, npy
 from nbg_files import TensorSpec, build_nbg
 from npuseal.bundle.seal import open_bundle
 from npuseal.bundle.verify import verify
+from npuseal.conformance.user_vectors import all_vectors
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.vendor import LoggingDevice, compile_task, compile_twice
 from npuseal.frontends.contract import contract_text
 from npuseal.graph.model import Graph
 from npuseal.graph.oracle import Oracle
-from npuseal.graph.user_vectors import all_vectors
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf

@@ -279,9 +279,10 @@ def check_import(name, path, calibrate, inputs, expected):
         with pytest.raises(RefusedError, match=r"(?s)the constant '\w+'.*For a mask before a Softmax"):
             import_model(path, "m", calibrate=calibrate)
         return
-    graph = import_model(path, "m", calibrate=calibrate).graph
+    finding = {"detector_concat_scores": ("lost-output",), "qdq_last_output_float": ("guessed-range",)}.get(name, ())
+    graph = import_model(path, "m", calibrate=calibrate, accept=finding).graph
     assert largest_error(graph, Oracle(graph), inputs, expected) <= bound_for(name)
-    assert ["is lost in the output" in each for each in graph.warnings] == [True] * (name == "detector_concat_scores")
+    assert graph.source.accepted == finding
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -302,7 +303,7 @@ def test_a_model_that_the_vendor_would_compile_wrongly_is_sealed_and_agrees(name
 
 def test_a_convolution_that_is_too_wide_for_the_chip_is_refused_by_its_size(project):
     path, calibrate, *_ = write("wide_conv1d", project.root)
-    assert "this input has 80,000" in project.scons(f"model={path}", f"calibrate={calibrate}", status=None).output
+    assert "here are 80,000" in project.scons(f"model={path}", f"calibrate={calibrate}", status=None).output
     assert not project.bundle("wide_conv1d").exists()
 
 

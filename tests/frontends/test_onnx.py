@@ -13,11 +13,9 @@ from onnx import helper
 
 from cases import CASES
 from models import Net, around, computed_shape, conv, imported, model_of, run, small_cnn
-from npuseal import runtime
+from npuseal import import_model, runtime
 from npuseal.errors import InputError, NpusealError, RefusedError
-from npuseal.frontends.onnx.calibration import calibrate
 from npuseal.frontends.onnx.part import take_part
-from npuseal.frontends.onnx.samples import samples_of
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.yaml.write import graph_folder_files, graph_of, write_folder
 from npuseal.graph.oracle import Oracle
@@ -63,7 +61,8 @@ def test_every_operation_comes_back_from_onnx_as_it_was(case):
 
     sketch = Sketch()
     graph = sketch.graph(CASES[case](sketch))
-    assert essence(imported(model_of(graph))[0]) == essence(graph)
+    assert essence(take_part(OnnxModel(model_of(graph), "m.onnx"), "g").graph) == essence(graph)
+    assert imported(model_of(graph))[0].source.translation.result in {"exact", "within"}
 
 
 @pytest.mark.parametrize(
@@ -71,14 +70,14 @@ def test_every_operation_comes_back_from_onnx_as_it_was(case):
     [
         (around(lambda n, x: n.node("Flatten", x, axis=2)), "Reshape"),
         (around(lambda n, x: n.node("Squeeze", x, [0])), "Reshape"),
-        (around(lambda n, x: n.node("Unsqueeze", x, [1]), scale=0.02, zero_point=9), "Reshape Clip"),
+        (around(lambda n, x: n.node("Unsqueeze", x, [1]), scale=0.02, zero_point=9), "Reshape Clip Reshape"),
         (around(lambda n, x: n.node("Slice", x, [1], [2**63 - 1], [2])), "Slice"),
         (around(lambda n, x: n.node("Clip", x, np.float32(-np.inf), np.float32(1))), "Clip"),
         (around(lambda n, x: n.node("Clip", x, min=-1.0), opset=10), "Clip"),
         (around(lambda n, x: n.node("Softmax", x, axis=3), opset=11), "Softmax"),
-        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), "Gather Reshape"),
+        (around(lambda n, x: n.node("Slice", x, [5], [0], [2], [-1])), "Gather"),
         (around(lambda n, x: n.node("Tanh", x), dtype=np.int8, zero_point=0), "Requantize Tanh"),
-        (around(lambda n, x: x, scale=0.02), "Reshape Clip"),
+        (around(lambda n, x: x, scale=0.02), "Clip"),
         (around(lambda n, x: n.node("Mul", x, n.qdq(np.float32(0.5)))), "Mul"),
         (around(lambda n, x: conv(n, x, auto_pad="SAME_UPPER", strides=[2, 1])), "Conv"),
         (around(lambda n, x: conv(n, x, auto_pad="SAME_LOWER")), "Conv"),
@@ -114,16 +113,14 @@ def test_one_refusal_names_every_node_and_attribute():
 
     with pytest.raises(RefusedError) as refusal:
         imported(around(build))
-    assert refusal.value.message.splitlines() == [
-        "m.onnx: 3 of 4 nodes cannot be imported",
+    assert refusal.value.message.rpartition("/")[2].splitlines() == [
+        "m.onnx: 2 of 4 operators cannot be imported",
         "  1 Cos: npuseal has no such operation",
         "      'a'",
         "  1 MaxPool: ceil_mode: 1 is not supported",
         "      'b'",
         "  1 MaxPool: dilations: [2, 2] is not supported",
         "      'b'",
-        "  1 Add: input 'c16': expected the output of a DequantizeLinear, found float32 from elsewhere",
-        "      'c'",
     ]
 
 
@@ -132,18 +129,10 @@ def mismatched(net, x):
     return net.node("Tanh", net.node("DequantizeLinear", codes, np.float32(0.2), np.uint8(0)))
 
 
-def per_channel(net, x):
-    codes = np.ones((2, 1, 1), np.int8)
-    return net.node("Add", x, net.node("DequantizeLinear", codes, np.float32([1, 2]), np.int8([0, 0]), axis=0))
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (around(mismatched), "quantised as .*scale 0.1.* but dequantised as .*scale 0.2"),
-        (around(per_channel), "has per-channel scales"),
-        (around(lambda n, x: n.node("Tanh", x), opset=21, dtype=np.uint16), "found uint16"),
-        (around(lambda n, x: n.node("Tanh", n.node("Erf", x))), "Erf: .*expected one quantisation"),
         (around(lambda n, x: n.node("Tanh", x), shape=(1, "time")), "shape is not fixed"),
         (around(lambda n, x: n.node("Clip", x, n.input("low", []))), "min: expected a constant"),
         (around(lambda n, x: conv(n, x, auto_pad="SOME")), "auto_pad: expected NOTSET"),
@@ -155,8 +144,7 @@ def test_what_would_change_meaning_is_refused(model, message):
 
 
 def calibrated(model, data, outputs=()):
-    source = OnnxModel(model, "m.onnx", kept=outputs)
-    return imported(calibrate(source, samples_of(source, data, "d.npz"), outputs=outputs), [], outputs)[0]
+    return imported(model, [], outputs, data)[0]
 
 
 def forked():
@@ -177,8 +165,8 @@ def test_a_part_has_the_ends_that_were_named_in_their_order(inputs, output):
     ("inputs", "outputs", "message"),
     [
         (["left"], ["middle"], r"also depends on \['z'\]"),
-        (["left", "right", "x"], ["middle"], r"reads or computes \['x'\]"),
-        (["left", "right"], ["middle", "sum"], "expected different values"),
+        (["left", "right", "x"], ["middle"], r"no node of the part reads \['x'\]"),
+        (["left", "right"], ["middle", "sum"], "to be different values"),
         (["lefr"], [], "nearest names: left"),
     ],
 )
@@ -215,8 +203,8 @@ def test_a_part_of_a_float_model_may_end_before_a_relu():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: {"arr_0": x}, r"expected the arrays \['image'\], found \['arr_0'\]"),
-        (lambda x: {"image": np.uint8(x)}, r"expected float32\[samples, 3, 12, 12\], found uint8"),
+        (lambda x: {"picture": x}, r"expected the arrays \['image'\], found \['picture'\]"),
+        (lambda x: {"image": np.uint8(x)}, r"expected \[samples, 3, 12, 12\] of floats, found uint8"),
         (lambda x: {"image": x[0]}, r"found float32\[3, 12, 12\]"),
         (lambda x: {"image": x * np.nan}, "expected finite numbers"),
     ],
@@ -250,7 +238,7 @@ def test_a_damaged_model_never_crashes_the_import(tmp_path_factory, place, bits)
     path = tmp_path_factory.getbasetemp() / "damaged.onnx"
     path.write_bytes(GOOD[:place] + bytes([GOOD[place] ^ bits]) + GOOD[place + 1 :])
     with contextlib.suppress(NpusealError):
-        assert imported(OnnxModel.read(path))[0].nodes
+        assert import_model(path, "m").graph.nodes
 
 
 def test_the_command_writes_nothing_when_it_fails_and_never_overwrites(project):
@@ -275,7 +263,7 @@ def test_a_failed_write_leaves_no_folder(tmp_path):
 
 def test_without_the_extra_help_works_and_import_says_what_to_install(project):
     script = "import sys; sys.modules['onnx'] = None; from npuseal.cli import main; main()"
-    assert "import" in project.run(sys.executable, "-c", script, "onnx", "--help").stdout
+    assert "audit" in project.run(sys.executable, "-c", script, "onnx", "--help").stdout
     project.write("m.onnx", GOOD)
     failure = project.run(sys.executable, "-c", script, "import", "m.onnx", "--name", "g", status=3)
     assert "npuseal[onnx]" in failure.stderr

@@ -12,6 +12,7 @@ from collections import defaultdict
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx.backend.test.case import node as generators
 from onnx.reference import ReferenceEvaluator
@@ -30,6 +31,8 @@ ALL_DATA = {"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Concat", "M
 WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "PRelu"}
 TRAINING_RESULTS = {"Dropout", "LayerNormalization", "MaxPool"}  # nothing reads their outputs after the first
 RUNNABLE_OPSET = 23
+# ONNX Runtime lacks some of these forms, and one sample shows little. The case's own results are the judge.
+ACCEPTED = ["unjudged-translation", "guessed-range", "lost-output", "odd-samples"]
 CODES_IF_ROUNDED_ONCE, CODES_IF_ROUNDED_WITHIN = 1, 4
 # The cases that may be refused, by a pattern for their names, and what the refusal must say. Any other must be taken.
 REFUSALS = {
@@ -127,8 +130,10 @@ def check_rewrites(case):
     """In floats, the simplified model gives the results that come with the case."""
     arrays, data, _ = arrays_of(case)
     source = OnnxModel(wrapped(case), case.name)
-    if [node.op_type for node in source.nodes] != [case.model.graph.node[0].op_type] or len(source.constants) > 1:
-        found = evaluate(source.model, {name: arrays[name] for name in data})
+    if [node.op_type for node in source.nodes] != [case.model.graph.node[0].op_type] or len(
+        source.model.graph.initializers
+    ) > 1:
+        found = evaluate(ir.to_proto(source.model), {name: arrays[name] for name in data})
         for result, expected in zip(found.values(), case.data_sets[0][1], strict=False):
             np.testing.assert_allclose(result, expected, 1e-3, 1e-5, err_msg=case.name)
 
@@ -139,10 +144,10 @@ def check_import(case, folder):
     arrays |= {name: rounded(arrays[name]) for name in (*data, *weights) if arrays[name].dtype == np.float32}
     expected = evaluate(case.model, arrays)
     onnx.save(wrapped(case, expected), path := folder / "model.onnx")
-    imported = import_model(path, "m")
+    imported = import_model(path, "m", accept=ACCEPTED)
     if is_rounded_within := any("had no scale" in note for note in imported.notes):
         np.savez(folder / "data.npz", **{name: np.atleast_1d(arrays[name])[None] for name in data})
-        imported = import_model(path, "m", calibrate=folder / "data.npz")
+        imported = import_model(path, "m", calibrate=folder / "data.npz", accept=ACCEPTED)
     graph = imported.graph
     codes = {
         x.name: (x.quantise(arrays[x.name]) if arrays[x.name].dtype == np.float32 else arrays[x.name]).reshape(x.shape)

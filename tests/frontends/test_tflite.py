@@ -1,11 +1,9 @@
 """A translated TFLite file computes what LiteRT does, keeps what it cannot translate, and notices damage."""
 
 import contextlib
-import os
 import runpy
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,16 +15,19 @@ from hypothesis import strategies as st
 from models import run
 from npuseal.errors import BlockedError, InputError
 from npuseal.frontends import tflite
-from npuseal.frontends.onnx.nodes import UNTRANSLATED
+from npuseal.frontends.onnx.values import UNTRANSLATED
 from npuseal.frontends.tflite.operators import NCHW, OPERATORS
+from npuseal.frontends.tflite.reader import read
+from npuseal.frontends.tflite.resolve import resolve
 from npuseal.frontends.tflite.translate import translate
 from tflite_files import TfliteNet, litert, random_inputs
 
 IMAGE = (1, 9, 8, 4)
 
 
-def translated(data):
-    model = translate(data, "m.tflite")
+def translated(data, *, is_resolved=False):
+    file = read(data, "m.tflite")
+    model = translate(resolve(file, {x.name: x.shape for x in file.inputs}) if is_resolved else file)
     onnx.checker.check_model(model, full_check=True)
     return model
 
@@ -44,7 +45,7 @@ def assert_close(found, expected, codes=1):
 
 
 def assert_agrees(data):
-    model, inputs = translated(data), random_inputs(data)
+    model, inputs = translated(data, is_resolved=True), random_inputs(data)
     assert refusals(model) == []
     for found, expected in zip(run(model, inputs), litert(data, inputs), strict=True):
         assert len(np.unique(expected)) > min(expected.size // 4, 8), "the outputs are too alike to show a mistake"
@@ -277,6 +278,7 @@ def test_every_operator_has_a_case():
     assert {kind for kind in OPERATORS if getattr(schema.BuiltinOperator, kind) not in codes} == {
         "QUANTIZE",
         "DEQUANTIZE",
+        "PADV2",  # test_translation.py has these three's
     }
 
 
@@ -376,7 +378,7 @@ def test_data_may_follow_the_flatbuffer():
     data = net.file(y).ljust(4096, b"\0") + weights
     assert translated(data) == expected
     with pytest.raises(InputError, match="buffer 1: expected data within"):
-        translate(data[:-1], "m.tflite")
+        translate(read(data[:-1], "m.tflite"))
 
 
 def one_scale_for_each_row(net):
@@ -473,7 +475,7 @@ DAMAGED = [
 
 def error_of(data):
     with pytest.raises(InputError) as caught:
-        translate(data, "m.tflite")
+        translate(read(data, "m.tflite"))
     assert caught.value.message.startswith("m.tflite: ")
     assert caught.value.hint
     return str(caught.value)
@@ -511,42 +513,3 @@ def test_without_the_schema_package_the_pip_line_is_given(monkeypatch):
     monkeypatch.setitem(sys.modules, "tflite", None)
     with pytest.raises(BlockedError, match=r"pip install 'npuseal\[tflite\]'"):
         runpy.run_path(tflite.__file__)
-
-
-def operator_results(data):
-    """For each translated operator: its name, its result from LiteRT's own inputs to it, and LiteRT's result."""
-    model, values = translated(data), litert(data, random_inputs(data), every_tensor=True)
-    graph = model.graph
-    known = {each.name: each for each in (*graph.value_info, *graph.output)}
-    nodes = [node for node in graph.node if node.domain != UNTRANSLATED]
-    names = [name for node in nodes for name in node.output if name in known and name in values]
-    # Cut the graph at every TFLite tensor, so that errors do not add up.
-    for node in nodes:
-        node.output[:] = [f"{name}/found" if name in known else name for name in node.output]
-    read = {name for node in nodes for name in node.input}
-    inputs = [each for each in (*graph.input, *known.values()) if each.name in read]
-    outputs = [onnx.helper.make_value_info(f"{name}/found", known[name].type) for name in names]
-    graph.CopyFrom(onnx.helper.make_graph(nodes, "cut", inputs, outputs, graph.initializer))
-    found = run(model, {each.name: values[each.name] for each in inputs})
-    return [(name, result, values[name]) for name, result in zip(names, found, strict=True)]
-
-
-# Public models are not in the repository, so this test exists only where a folder of them does.
-if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
-    # An LSTM has other inner values than LiteRT's, so test_tflite_state.py compares it as a whole.
-    @pytest.mark.parametrize(
-        "path",
-        sorted(
-            set(Path(folder).glob("*.tflite")) - {Path(folder, f"{name}.tflite") for name in ("dtln_int8", "mp_selfie")}
-        ),
-        ids=lambda path: path.stem,
-    )
-    def test_each_operator_of_a_public_model_agrees_with_litert(path):
-        results = operator_results(path.read_bytes())
-        assert results
-        for _, found, expected in results:
-            assert_close(found, expected)
-
-    def test_a_public_model_with_mediapipes_operator_agrees_as_a_whole():
-        inputs = random_inputs(data := Path(folder, "mp_selfie.tflite").read_bytes())
-        np.testing.assert_allclose(run(translated(data), inputs), litert(data, inputs), atol=0.002)  # of a 0 to 1 mask

@@ -51,7 +51,7 @@ def float_lstm():
 
 def streamed(graph, frames):
     state = State(graph)
-    (x,), (y,) = state.ends.inputs, state.ends.outputs
+    (x,), (y,) = state.view.inputs, state.view.outputs
     return np.stack([state.step(Oracle(graph), {x: frame})[y] for frame in frames])
 
 

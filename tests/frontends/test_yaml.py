@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphs import ERF_MASK, graph_from, npy
+from npuseal.conformance.comparison import compare
+from npuseal.conformance.vectors import standard_vectors, xorshift32
+from npuseal.data.arrays import parse_npy
 from npuseal.errors import InputError
-from npuseal.graph.arrays import parse_npy
-from npuseal.graph.comparison import compare
 from npuseal.graph.oracle import Oracle
-from npuseal.graph.vectors import standard_vectors, xorshift32
 
 
 def test_a_parameter_sets_the_shape_and_outputs_are_inferred():

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from npuseal import Encoding, GraphBuilder, InputError, Project, save_graph
-from npuseal.backend.chip.trace import first_nodes, with_taps
+from npuseal.conformance.rounding import first_nodes, with_taps
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
-from npuseal.graph.per_channel import with_one_scale
 from npuseal.graph.state import State
 from npuseal.graph.storage import StoredGraph, graph_files
 from npuseal.graph.validate import validate
+from npuseal.quantise.per_channel import with_one_scale
 
 CODES = Encoding(dtype="uint8", scales=[1.0], zero_point=100)
 

@@ -5,9 +5,9 @@ import pytest
 
 from cases import CASES
 from models import model_of, run
+from npuseal.conformance.vectors import standard_vectors
 from npuseal.graph.ops import OPERATIONS, operation_of
 from npuseal.graph.oracle import Oracle
-from npuseal.graph.vectors import standard_vectors
 from sketches import Sketch
 
 

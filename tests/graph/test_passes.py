@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cases import MANY_AXES
+from npuseal.conformance.vectors import standard_vectors
 from npuseal.errors import RefusedError
 from npuseal.graph import passes
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes import run_passes
-from npuseal.graph.vectors import standard_vectors
 from sketches import Sketch
 
 NCHW, NHWC = [0, 3, 1, 2], [0, 2, 3, 1]

@@ -18,7 +18,9 @@ from bundles import DEFAULTS
 from cases import CASES
 from models import Net, around, computed_shape, conv, imported, model_of, run
 from npuseal import runtime
+from npuseal.conformance.original import session_options
 from npuseal.errors import InputError, RefusedError
+from npuseal.frontends.models import ModelFile
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.oracle import Oracle
 from npuseal.onnx import session
@@ -27,6 +29,7 @@ from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement
 from npuseal.onnx.stages import CpuStage, cut
 from npuseal.project import Project
+from npuseal.regions import ImportOptions
 from processes import runners
 from projects import Folder
 from sketches import Sketch
@@ -200,12 +203,12 @@ def test_the_command_classifies_every_node_and_its_advice_works(approved, projec
 def placed(model, *graphs):
     """Matching and cutting alone, so with graphs in the place of approved bundles, and the oracle to run them."""
     candidates = [CandidateBundle(graph.name, graph, approved=graph) for graph in graphs]
-    return Placement(OnnxModel(onnx.load_from_string(model.SerializeToString()), "m.onnx"), candidates)
+    return Placement(ModelFile("", model, OnnxModel(model, "m.onnx")), candidates, ImportOptions())
 
 
 def assert_computes_the_same(placement, model, inputs):
     values = dict(inputs)
-    for stage in cut(placement, session._unfused()):  # noqa: SLF001
+    for stage in cut(placement, session_options()):
         if isinstance(stage, CpuStage):
             stage.run(values)
         else:
@@ -305,14 +308,16 @@ def test_of_two_parts_that_need_each_other_one_is_placed():
     assert_computes_the_same(placement, model, {"x": X, "z": Z})
 
 
-def test_a_relu_before_the_q_stays_with_its_node():
+def test_a_relu_may_be_parted_from_its_node_as_to_round_before_it_changes_nothing():
     net = Net()
     x = net.qdq(net.input("x", [481]))
     model = net.model(*(step(net, "Relu", net.node(name, x, x)) for name in ("Add", "Max")))
     relu = graph_of(lambda n, x: [step(n, "Relu", x)])
-    assert not placed(model, relu).parts
+    placement = placed(model, relu)
+    assert len(placement.parts) == 2
+    assert_computes_the_same(placement, model, {"x": X})
     placement = placed(model, relu, CHAIN)
-    assert [part.candidate.graph for part in placement.parts.values()] == [CHAIN]
+    assert [part.candidate.graph for part in placement.parts] == [CHAIN, relu]
     assert_computes_the_same(placement, model, {"x": X})
 
 

@@ -19,8 +19,8 @@ from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.manifest import Qualification
 from npuseal.cli import commands
+from npuseal.conformance.comparison import compare
 from npuseal.execution.evidence import write_evidence
-from npuseal.graph.comparison import compare
 from npuseal.graph.model import Graph, Node, Tensor
 from npuseal.graph.storage import graph_files
 from npuseal.report import drawing

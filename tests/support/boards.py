@@ -9,11 +9,11 @@ from pathlib import Path
 from binaries import CROSS
 from bundles import DEFAULTS
 from npuseal.backend.lowerings import lower
+from npuseal.conformance.vectors import xorshift32
 from npuseal.devices.driver import RealDriver
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import Settings
-from npuseal.graph.vectors import xorshift32
 from npuseal.nbg.relocation import read_program
 from npuseal.nbg.submission import check_submission
 from npuseal.targets.profile import VERSION_MARKER

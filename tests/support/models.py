@@ -1,13 +1,14 @@
 """ONNX models for tests: written node by node or from a graph, and run by ONNX Runtime."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from npuseal.frontends.onnx.part import take_part
-from npuseal.frontends.onnx.quantiser import Quantiser
-from npuseal.frontends.onnx.source import OnnxModel
+from npuseal import import_model
 from npuseal.frontends.yaml.write import graph_folder_files, graph_of
 
 
@@ -126,10 +127,15 @@ def model_of(graph):
     return net.model(*graph.outputs)
 
 
-def imported(model, *ends):
-    source = model if isinstance(model, OnnxModel) else OnnxModel(model, "m.onnx")
-    part = take_part(Quantiser.around_moves(source), "g", *ends)
-    return graph_of("g", graph_folder_files(part.graph)), part.notes
+def imported(model, inputs=(), outputs=(), samples=None, **options):
+    """An ONNX model or a file's bytes, as a build would read it back from its folder; and the notes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "m.tflite" if isinstance(model, bytes) else "m.onnx")
+        path.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
+        if samples:
+            np.savez(options.setdefault("calibrate", Path(folder, "data.npz")), **samples)
+        found = import_model(path, "g", inputs=inputs, outputs=outputs, **options)
+    return graph_of("g", graph_folder_files(found.graph)), found.notes
 
 
 def around(build, shape=(1, 2, 7, 6), opset=19, **output):

@@ -10,15 +10,15 @@ from bundles import DEFAULTS
 from graphs import graph_from, npy
 from npuseal.backend.equivalence import check_plan
 from npuseal.backend.lowerings import lower
-from npuseal.execution.probes import Prober
-from npuseal.execution.qualification import check_results, reference_vectors
+from npuseal.conformance.comparison import compare
+from npuseal.conformance.probes import Prober
+from npuseal.conformance.qualification import check_results, reference_vectors
+from npuseal.conformance.user_vectors import all_vectors
+from npuseal.data.arrays import format_npz
 from npuseal.execution.vendor import LoggingDevice
-from npuseal.graph.arrays import format_npz
-from npuseal.graph.comparison import compare
 from npuseal.graph.model import Tensor
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.passes import run_passes
-from npuseal.graph.user_vectors import all_vectors
 
 LOGS = tempfile.TemporaryDirectory()
 MIDDLE = {"uint8": 128, "int8": 0}

@@ -11,8 +11,8 @@ from nbg_files import TensorSpec, build_nbg
 from npuseal.backend.native.sdk import load_sdk
 from npuseal.bundle.evidence import Evidence, require_evidence
 from npuseal.bundle.libraries import check_library
+from npuseal.conformance.comparison import compare
 from npuseal.errors import InputError, RefusedError
-from npuseal.graph.comparison import compare
 from npuseal.schema import sha256
 from npuseal.tools import Tool, require
 from projects import Folder

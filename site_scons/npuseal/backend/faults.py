@@ -1,7 +1,7 @@
 """The vendor's faults: valid graphs that its compiler gets wrong, refuses or crashes on, and the way round each.
 
 A row's function says whether a node would meet the fault. tests/backend/test_faults.py has a graph under each row's
-name, which is right as npuseal lowers it. Where a small graph shows the fault, it goes wrong once that function says no.
+name, which is right as npuseal lowers it. If a small graph shows the fault, it goes wrong once that function says no.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,6 @@ def fault(way_round: str) -> Callable[[F], F]:
 def folding_switches() -> dict[str, str]:
     """A Mul or Add is folded into the layer before it, whose saturation is often a model's Relu and is then lost."""
     return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": "-add2bias:0 -fusemul2conv:0 -muladd2bn:0"}
-
 
 
 @fault("The graph is refused")

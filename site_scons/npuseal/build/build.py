@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from npuseal.backend.chip.arithmetic import Arithmetic
     from npuseal.backend.native.programs import Program, ProgramBuilder
     from npuseal.backend.plan import Plan
+    from npuseal.conformance.probes import Prober
     from npuseal.execution.context import ExecutionContext
-    from npuseal.execution.probes import Prober
     from npuseal.graph.model import Graph
     from npuseal.schema import Bytes, M
     from npuseal.targets.target import Target
@@ -122,7 +122,7 @@ class Build:
     @cached_property
     def prober(self) -> "Prober":
         from npuseal.build.compiler import choose_compiler
-        from npuseal.execution.probes import Prober
+        from npuseal.conformance.probes import Prober
         from npuseal.execution.vendor import LoggingDevice
 
         context, target = self.context, self.target

@@ -10,10 +10,10 @@ from npuseal.build.build import Build
 from npuseal.build.outputs import NbgRecord
 from npuseal.bundle.manifest import NbgFacts, Repack
 from npuseal.bundle.members import ORIGINAL
+from npuseal.conformance.probes import profile_of
 from npuseal.devices.device import Task
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution import vendor
-from npuseal.execution.probes import profile_of
 from npuseal.findings import OTHER_ARITHMETIC
 from npuseal.nbg import Nbg, parse
 from npuseal.nbg.contract import check_import, check_nbg, require_real_chip

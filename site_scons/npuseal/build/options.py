@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast, get_args
+from typing import Literal, TypeVar, cast, get_args
 
 from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.findings import parse_findings
-from npuseal.frontends import Method
 from npuseal.project import Project
+from npuseal.quantise import DEFAULT_METHOD, Method
 from npuseal.targets.runtimes import RuntimeName
 from npuseal.text import require_name
 
@@ -20,6 +20,7 @@ ARGUMENTS = {
     "model": ("FILE", "a TFLite or ONNX model to build, under its file's name"),
     "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
     "method": ("minmax|percentile|float16", "how calibrate= quantises it (default: minmax)"),
+    "vectors": ("made-up|samples", "whether a few of those samples are sealed, and so ship (default: made-up)"),
     "shape.KEY": ("1,3,48,192", "the sizes of the model's input KEY, where it leaves them open"),
     "state.KEY": ("OUTPUT", "the model's output that feeds its input KEY in the next frame"),
     "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
@@ -48,6 +49,7 @@ ARGUMENTS = {
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
 METHODS: tuple[Method, ...] = get_args(Method)
 
+Choice = TypeVar("Choice", bound=str)
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -56,11 +58,12 @@ class Options(Settings):
     graphs: tuple[str, ...] = ()
     model: Path | None = None
     calibrate: Path | None = None
-    method: Method = "minmax"
+    method: Method = DEFAULT_METHOD
+    seals_samples: bool = False
     shapes: Pairs = ()
     state: Pairs = ()
     tolerance: int | None = None
-    per_channel: str | None = None
+    per_channel: Literal["shader", "nn"] | None = None
     targets: tuple[str, ...] = ("sim",)
     parameters: Pairs = ()
     image: Path | None = None
@@ -108,11 +111,12 @@ def parse_options(
         graphs=graphs or _names("graph", given.get("graph", ""), project.graphs()),
         model=path("model"),
         calibrate=path("calibrate"),
-        method=_method(given.get("method", METHODS[0])),
+        method=_choice(given, "method", METHODS) or DEFAULT_METHOD,
+        seals_samples=_choice(given, "vectors", ("made-up", "samples")) == "samples",
         shapes=_prefixed(given, "shape."),
         state=_prefixed(given, "state."),
         tolerance=_number(given, "tolerance", 0xFFFF),
-        per_channel=given.get("per_channel", "").lower() or None,
+        per_channel=_choice(given, "per_channel", ("shader", "nn")),
         verbosity=_number(given, "verbose", 2) or 0,
         targets=_names("target", given.get("target", ""), project.targets()) or ("sim",),
         parameters=_prefixed(given, "param."),
@@ -151,10 +155,8 @@ def describe_options(project: Project) -> str:
 
 
 def _check_model(options: Options) -> None:
-    if options.per_channel not in {None, "shader", "nn"}:
-        raise InputError(f"per_channel=: expected shader or nn, found {options.per_channel!r}")
-    if options.method != "minmax" and not options.calibrate:
-        raise InputError("method= goes with calibrate=")
+    if (options.method != DEFAULT_METHOD or options.seals_samples) and not options.calibrate:
+        raise InputError(f"{'vectors' if options.seals_samples else 'method'}= goes with calibrate=")
     if (options.shapes or options.state) and not options.model:
         raise InputError(f"{'shape' if options.shapes else 'state'}.KEY= goes with model=")
     if options.calibrate and not options.model:
@@ -190,11 +192,13 @@ def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _method(name: str) -> Method:
-    for method in METHODS:
-        if method == name.lower():
-            return method
-    raise unknown("method", name, METHODS)
+def _choice(given: dict[str, str], key: str, choices: tuple[Choice, ...]) -> Choice | None:
+    if not given.get(key):
+        return None
+    for choice in choices:
+        if choice == given[key].lower():
+            return choice
+    raise InputError(f"{key}=: expected {' or '.join(choices)}, found {given[key]!r}")
 
 
 def _number(given: dict[str, str], key: str, most: int) -> int | None:

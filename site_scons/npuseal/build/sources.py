@@ -34,11 +34,11 @@ Depends = Callable[[Build, Lister], Sources]
 
 def source(build: Build, under: Lister) -> Sources:
     options = build.options
-    overrides = build.graph_name, options.tolerance, options.per_channel
+    overrides = build.graph_name, options.tolerance, options.per_channel, options.accept
     if model := build.model:
         named = {f"data/{name}": model.parent / name for name in _external_data(model)}
         named |= _given(model=model, samples=options.calibrate)
-        return Sources((overrides, options.method, options.shapes, options.state), named)
+        return Sources((overrides, options.method, options.shapes, options.state, options.seals_samples), named)
     folder = build.graph_folder
     generated = {f"graph/{path.relative_to(folder)}": made for path, made in build.generated}
     return Sources((overrides, options.parameters), _folder("graph", folder, under) | generated)

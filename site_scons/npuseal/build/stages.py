@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 GRAPH = ("graph.json", "constants.bin")
 COMPUTED = ("computed.sha256", "constants.bin")  # changes only with what the graph computes: not with its tolerance
 GIVEN = ("given/names.json", "given/inputs.bin", "given/expected.bin")  # before the chip's arithmetic is known
+SAMPLES = "given/samples.bin"
 VECTORS = ("vectors/inputs.bin", "vectors/expected.bin", "vectors/observed.bin")
 PLAN = ("plan.json", "plan.bin")
 COMPILER = ("bin/compile", "policy/compile.json")
@@ -103,17 +104,17 @@ def written(build: Build, names: Sequence[str]) -> list[str]:
     return [build.member(name) for name in names if name in made]
 
 
-@stage("graph", writes=(*GRAPH, COMPUTED[0], *GIVEN), depends=[on.source])
+@stage("graph", writes=(*GRAPH, COMPUTED[0], *GIVEN, SAMPLES), depends=[on.source])
 def define(build: Build) -> str | None:
     from npuseal.build.source import read_source
     from npuseal.graph.storage import graph_files
     from npuseal.schema import canonical, sha256
 
-    graph, vectors, notes = read_source(build)
-    computed = graph_files(graph.replace(tolerance=0, pins={}, warnings=()))["graph.json"]
-    build.write({**graph_files(graph), COMPUTED[0]: sha256(computed).encode()})
+    graph, vectors = (read := read_source(build)).graph, read.vectors
+    computed = graph_files(graph.replace(tolerance=0, pins={}, warnings=(), source=None))["graph.json"]
+    build.write({**graph_files(graph), COMPUTED[0]: sha256(computed).encode(), SAMPLES: read.samples})
     build.write(dict(zip(GIVEN, (canonical(vectors.names), vectors.inputs, vectors.expected), strict=True)))
-    return printable("\n".join(f"note: {note}" for note in notes))
+    return printable("\n".join(f"note: {note}" for note in read.notes))
 
 
 @stage("plan", reads=COMPUTED, writes=PLAN, when=_compiles)
@@ -241,7 +242,7 @@ def check_library(build: Build) -> None:
 
 @stage(
     "qualify",
-    reads=(*GRAPH, *GIVEN, *NBG, TWIN, *CHIP, "bin/run"),
+    reads=(*GRAPH, *GIVEN, SAMPLES, *NBG, TWIN, *CHIP, "bin/run"),
     after=["policy/run.json"],
     writes=("qualification.json", *VECTORS, QUALIFY_RUNS),
     depends=(*DEVICE, on.host_compiler, on.accepted),
@@ -249,11 +250,11 @@ def check_library(build: Build) -> None:
 )
 def qualify(build: Build) -> None:
     from npuseal.build.qualify import run_vectors
-    from npuseal.graph.user_vectors import Vectors
+    from npuseal.conformance.user_vectors import Vectors
     from npuseal.schema import canonical
 
     names, inputs, expected = map(build.read, GIVEN)
-    ran = run_vectors(build, Vectors(tuple(load_json(names, GIVEN[0])), inputs, expected))
+    ran = run_vectors(build, Vectors(tuple(load_json(names, GIVEN[0])), inputs, expected), build.read(SAMPLES))
     build.write(dict(zip(VECTORS, (ran.vectors.inputs, ran.vectors.expected, ran.observed), strict=True)))
     build.write({"qualification.json": canonical(ran.qualification), QUALIFY_RUNS: canonical(ran.records)})
 
@@ -287,7 +288,7 @@ def seal_bundle(build: Build) -> str:
             raise RefusedError(found, "Run `scons -c`.")
     record_build(build.bundle, bundle, runs[0] | runs[1])
     files.write(build.bundle, data)
-    facts = {"sha256": bundle.digest, **bundle.manifest.facts(), "next": _advice(build, claims, shown)}
+    facts = {"sha256": bundle.digest, **bundle.facts(), "next": _advice(build, claims, shown)}
     return format_facts(f"Sealed {shown}{claims.qualification.warning}", facts)
 
 
@@ -310,10 +311,17 @@ def _claims(build: Build) -> "Claims":
     from npuseal.backend.table import NEWEST_LAYOUT, TableFacts
     from npuseal.build.outputs import NbgRecord
     from npuseal.build.warnings import warnings
-    from npuseal.bundle.manifest import Claims, Qualification
+    from npuseal.bundle.manifest import Claims
+    from npuseal.conformance.links import Qualification, judge_links
+    from npuseal.conformance.results import require_accepted
     from npuseal.findings import OTHER_ARITHMETIC
 
     made, qualification = build.record(NbgRecord, "nbg.json"), build.record(Qualification, "qualification.json")
+    graph, given = build.graph, build.options.accept
+    links = judge_links(graph, build.arithmetic, qualification, build.read("vectors/expected.bin"))
+    results = [result for link in links for result in link.results]
+    accepted = {*given, *(graph.source.accepted if graph.source else ())}
+    findings = require_accepted(f"{build.graph_name} cannot be sealed as it is", results, accepted)
     return Claims(
         graph=build.graph_name,
         target=build.target_name,
@@ -323,7 +331,7 @@ def _claims(build: Build) -> "Claims":
         qualification=qualification,
         nbg=made.nbg,
         repack=made.repack,
-        accepted=tuple(each for each in build.options.accept if each == OTHER_ARITHMETIC),
+        accepted=tuple(sorted({*findings, *{OTHER_ARITHMETIC}.intersection(given)})),
         tables=TableFacts(layout=NEWEST_LAYOUT, has_cpu_table=gets_table(build.graph)),
         warnings=tuple(warnings(build, made, qualification)),
     )
@@ -337,4 +345,5 @@ def _advice(build: Build, claims: "Claims", bundle: str) -> str:
     if build.target.needs_device_evidence or not claims.qualification.ran_on:
         url = "URL" if _is_simulated(build) else build.options.device
         return f"npuseal run {bundle} qualify --device {url}, then npuseal approve"
-    return f"npuseal approve {bundle} --key NAME.key, then npuseal publish"
+    accept = f" --accept {','.join(claims.accepted)}" * bool(claims.accepted)
+    return f"npuseal approve {bundle} --key NAME.key{accept}, then npuseal publish"

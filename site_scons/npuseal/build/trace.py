@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
-from npuseal.backend.chip.trace import NodeError
 from npuseal.build.build import Build
 from npuseal.build.source import read_source
+from npuseal.conformance.qualification import more_vectors
+from npuseal.conformance.rounding import NodeError
 from npuseal.devices.device import Device
 from npuseal.errors import InputError
 from npuseal.execution.frames import decode_inputs
-from npuseal.execution.qualification import more_vectors
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Trace:
 
 def trace(build: Build, data: Path | None) -> Trace:
     """On the frames in `data`, or else on the vectors that a build would run."""
-    graph, vectors, _ = read_source(build)
+    graph, vectors = (read := read_source(build)).graph, read.vectors
     if graph.is_contract:
         raise InputError(f"{graph.name} is a bare contract: it has no nodes to trace")
     packed = decode_inputs(graph, files.read(data), str(data)) if data else None

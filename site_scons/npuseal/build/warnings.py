@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from npuseal.backend.chip.coverage import is_constant
 from npuseal.backend.chip.profile import Profile
 from npuseal.build.build import Build
 from npuseal.build.outputs import NbgRecord
-from npuseal.bundle.manifest import Qualification
+from npuseal.conformance.links import Qualification
 from npuseal.targets.target import Target
 from npuseal.text import count
 
@@ -14,15 +13,11 @@ from npuseal.text import count
 def warnings(build: Build, made: NbgRecord, qualification: Qualification) -> Iterator[str]:
     if "device" not in {made.origin, qualification.ran_on}:  # or else a board has shown what its driver takes
         yield from _too_new(made.nbg.version, build.target)
-    graph, expected = build.graph, build.read("vectors/expected.bin")
+    graph = build.graph
     if build.libraries and build.programs.sdk.vtables is None:
         yield "the SDK's libtim-vx.so does not show its vtables, so they were not checked against its headers."
     yield from graph.warnings
-    if expected and is_constant(graph, graph.unpack(graph.outputs, expected)):
-        yield (
-            "every vector has the same expected outputs, so a runner that computed nothing would pass. "
-            "Add real inputs to the graph's vectors/ folder; `npuseal import` gives a model one."
-        )
+
     if build.plan and build.read("profile.json") and (slow := build.record(Profile, "profile.json").on_shaders(graph)):
         is_per_channel = any(graph.by_name[node.inputs[1]].axis is not None for node in slow)
         advice = "per_channel=nn moves those with per-channel weights." if is_per_channel else "Use 8-bit tensors."

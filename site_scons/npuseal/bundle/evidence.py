@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from npuseal.conformance.comparison import Comparison
 from npuseal.errors import RefusedError
-from npuseal.graph.comparison import Comparison
 from npuseal.nbg.contract import require_real_chip
 from npuseal.schema import Model, Sha256
 
@@ -19,12 +19,13 @@ Mode = Literal["qualify", "stream", "soak", "bench"]
 
 
 class Evidence(Model):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     bundle: Sha256
     time: str
     mode: Mode | Literal["build", "evaluate"]
-    # wrong: it gave wrong values; failed: it did not finish; measured: an evaluation, which runs and judges nothing
-    verdict: Literal["pass", "wrong", "failed", "measured"]
+    # unjudged: nothing showed its values to be right; wrong: they were not; failed: it did not finish;
+    # measured: an evaluation, which runs nothing
+    verdict: Literal["pass", "unjudged", "wrong", "failed", "measured"]
     ran_on: Literal["simulator", "device"] | None  # None: no device was reached
     device: str
     comparison: Comparison | None = None
@@ -32,10 +33,22 @@ class Evidence(Model):
     summary: dict[str, str] = Field(default={})  # the same, for people
     record: dict[str, Any] = Field(default={})  # a live device's state, before and after
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:  # noqa: ANN401
+        """It recorded a pass for a run that was compared with nothing."""
+        if isinstance(fields, dict) and (fields.get("format"), fields.get("verdict")) == (1, "pass"):
+            is_judged = fields.get("ran_on" if fields.get("mode") == "build" else "comparison")
+            return fields if is_judged else fields | {"verdict": "unjudged"}
+        return fields
+
     @property
     def shows_qualified_on_device(self) -> bool:
-        """A build says so only with the record that the device's own run left."""
-        if (self.verdict, self.ran_on) != ("pass", "device"):
+        """A build says so only with the record that the device's own run left.
+
+        A qualification is unjudged if its outputs are constant, which is a finding that an approver must accept.
+        """
+        if self.verdict not in {"pass", "unjudged"} or self.ran_on != "device":
             return False
         return (
             is_live(self.record.get("qualify"))

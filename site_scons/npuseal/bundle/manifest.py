@@ -7,13 +7,12 @@ from pydantic import Field, model_validator
 
 from npuseal.backend.table import TableFacts
 from npuseal.bundle.members import Role, role_of
+from npuseal.conformance.links import Qualification
 from npuseal.findings import FINDINGS
-from npuseal.graph.comparison import Comparison
 from npuseal.nbg import Nbg
 from npuseal.schema import Model, Name, Sha256
 from npuseal.targets.runtimes import RUNTIMES, RuntimeName
 from npuseal.targets.target import Origin
-from npuseal.text import count
 
 T = TypeVar("T")
 
@@ -41,36 +40,6 @@ class Repack(Model):
 
     original_version: int
     program: Sha256  # of what both give the NPU. An image holds no original, so an audit goes by this
-
-
-class Qualification(Model):
-    ran_on: Literal["simulator", "device"] | None  # None: it could not be run, for `reason`
-    nbg: Literal["shipped", "original", "twin"] = "shipped"  # the one that ran
-    reason: str = ""
-    vectors: tuple[str, ...]
-    comparison: Comparison | None = None
-    unmodelled: tuple[str, ...] | None = None  # nodes with no rule. None: it was held to the ideal result instead
-    inner: tuple[str, ...] = ()  # tensors that were compared too, in a second NBG that shows them
-    state_frames: int = 0  # the length of the stream in which the runner was seen to carry the graph's state
-
-    def describe_reference(self) -> str:
-        """What the results were compared with, where that is the chip's reference."""
-        inner = f"; {count(len(self.inner), 'inner tensor')} compared too" if self.inner else ""
-        if not self.unmodelled:
-            return f"the chip's own arithmetic, at every node{inner}"
-        names = ", ".join(map(repr, self.unmodelled[:3])) + ", …" * (len(self.unmodelled) > 3)
-        return f"the ideal result, within a bound, for {count(len(self.unmodelled), 'node')} ({names}){inner}"
-
-    @property
-    def warning(self) -> str:
-        """For the end of a headline, where it cannot be missed."""
-        return "" if self.ran_on else ", but it is NOT QUALIFIED"
-
-    def describe(self) -> str:
-        if self.comparison is None:
-            return f"NOT QUALIFIED: {self.reason}"
-        place = "on the simulator, not on hardware" if self.ran_on == "simulator" else "on a device"
-        return f"{place}: {len(self.vectors)} vector{'s' * (len(self.vectors) > 1)}, {self.comparison.describe()}"
 
 
 class Claims(Model):
@@ -113,8 +82,8 @@ class Manifest(Claims):
         """Under runtime=openvx a sealed SDK is for bin/compile alone, and goes to no device with the runner."""
         return {n: each for n, each in files.items() if self.runtime == "timvx" or self.role(n) != "sdk-library"}
 
-    def facts(self) -> dict[str, str]:
-        """For people."""
+    def facts(self, links: Mapping[str, str] | None = None) -> dict[str, str]:
+        """For people, with any verdicts on its `links`."""
         origins = {
             "simulator": "by the vendor's simulator, twice, with identical results",
             "device": "on a device, twice, with identical results",
@@ -123,7 +92,7 @@ class Manifest(Claims):
         }
         interface = f"against an interface library with {RUNTIMES[self.runtime].title}'s symbols"
         links = {"interface": interface, "sdk": "against the sealed SDK"}
-        is_modelled = self.qualification.ran_on and self.qualification.unmodelled is not None
+        accepted = [f"{id_}: {FINDINGS[id_].meaning}" if id_ in FINDINGS else id_ for id_ in self.accepted]
         carried, nbg = self.qualification.state_frames, self.nbg
         container = f"from the vendor's {self.repack.original_version:#010x}" if self.repack else ""
         return {
@@ -133,10 +102,8 @@ class Manifest(Claims):
             "linked": links[self.linked_against] if self.runtime == "timvx" else f"{interface}; it runs without TIM-VX",
             "run": self.qualification.describe(),
             **({"which": STAND_INS[self.qualification.nbg]} if self.qualification.nbg in STAND_INS else {}),
-            **({"against": self.qualification.describe_reference()} if is_modelled else {}),
             **({"state": f"carried rightly through a stream of {carried} frames"} if carried else {}),
-            **(
-                {"accepted": "\n".join(f"{id_}: {FINDINGS.get(id_)}" for id_ in self.accepted)} if self.accepted else {}
-            ),
+            **(links or {}),
+            **({"accepted": "\n".join(accepted)} if accepted else {}),
             **({"warning": "\n".join(self.warnings)} if self.warnings else {}),
         }

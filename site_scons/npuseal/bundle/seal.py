@@ -11,8 +11,10 @@ from npuseal.backend.table import TableFacts
 from npuseal.bundle import archive, format1
 from npuseal.bundle.manifest import FORMAT, Claims, Manifest
 from npuseal.bundle.members import header_of, role_of
+from npuseal.conformance.links import Verdict, judge_links
+from npuseal.conformance.results import Result, Unjudged
 from npuseal.errors import InputError, RefusedError
-from npuseal.findings import OTHER_ARITHMETIC
+from npuseal.findings import FINDINGS, OTHER_ARITHMETIC
 from npuseal.graph.model import Graph
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.storage import StoredGraph
@@ -74,6 +76,25 @@ class Bundle:
         """Only the simulator's compiler gives one."""
         profile = self.record(Profile, "profile.json") if "profile.json" in self.members else None
         return profile if profile and profile.layers else None  # behind ADB or SSH, the simulator lists none
+
+    @cached_property
+    def links(self) -> list[Verdict]:
+        """The verdict on each link of the proof, from the user's file to the NBG."""
+        run, expected = self.manifest.qualification, self.member("vectors/expected.bin")
+        return judge_links(self.graph, self.arithmetic, run, expected, has_source=self.manifest.format > 2)
+
+    @property
+    def results(self) -> list[Result]:
+        other = Unjudged(why=FINDINGS[OTHER_ARITHMETIC].meaning, finding=OTHER_ARITHMETIC)
+        return [each for link in self.links for each in link.results] + [other] * (
+            other.finding in self.manifest.accepted
+        )
+
+    def facts(self) -> dict[str, str]:
+        """For people."""
+        links: dict[str, str] = {each.link: each.result.describe() for each in self.links}
+        fidelity = self.graph.source and self.graph.source.fidelity
+        return self.manifest.facts(links | ({"end to end": fidelity.describe()} if fidelity else {}))
 
     @property
     def tables(self) -> TableFacts:

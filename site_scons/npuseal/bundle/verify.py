@@ -6,7 +6,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npuseal import policy
 from npuseal.backend.chip.reference import check_arithmetic
@@ -17,8 +17,10 @@ from npuseal.bundle.manifest import NbgFacts
 from npuseal.bundle.members import ORIGINAL, TWIN, binaries_of, header_of, packages_of, role_of
 from npuseal.bundle.provenance import RECORDS, check_records
 from npuseal.bundle.seal import Bundle
+from npuseal.conformance.comparison import compare
+from npuseal.conformance.links import recompute
+from npuseal.conformance.results import Unjudged, findings_in
 from npuseal.errors import InputError, RefusedError
-from npuseal.graph.comparison import compare
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_import, check_nbg
 from npuseal.nbg.relocation import read_program
@@ -37,7 +39,7 @@ class Verified:
     nbg: Nbg
     reports: Mapping[str, policy.Report]  # of each binary that is there
     policies: Mapping[str, policy.Policy]  # for each binary that was sealed
-    not_checked: tuple[str, ...] = ()  # rules that are newer than the bundle's format
+    not_checked: tuple[str, ...] = ()  # such as rules that are newer than the bundle's format
     newer_rules: tuple[str, ...] = ()  # that it passes, and was not sealed under
 
 
@@ -50,8 +52,9 @@ def verify(
     verified = verify_shipped(bundle, target, policy_named, is_own=is_own)
     _check_host_nbgs(bundle, target)
     _check_qualification(bundle)
+    unchecked = _check_vectors(bundle)
     check_records(bundle)
-    return verified
+    return replace(verified, not_checked=(*verified.not_checked, *unchecked))
 
 
 def verify_shipped(
@@ -217,3 +220,17 @@ def _check_qualification(bundle: Bundle) -> None:
     found = compare(graph, vectors["expected"], vectors["observed"]) if claim.ran_on and claim.vectors else None
     if found != claim.comparison or (claim.ran_on and not (found and found.passed)):
         raise RefusedError(f"{bundle.source}: its test vectors do not show a passed qualification", ALTERED)
+    unaccepted = [each.finding for each in findings_in(bundle.results) if each.finding not in bundle.manifest.accepted]
+    if unaccepted and bundle.manifest.format > 2:  # `approve` asks about those of earlier formats
+        raise RefusedError(f"{bundle.source}: it has the finding {unaccepted[0]}, which was not accepted", ALTERED)
+
+
+def _check_vectors(bundle: Bundle) -> list[str]:
+    """The sealed rules must give the sealed outputs. Returns why that could not be checked, if it could not."""
+    inputs, expected = (bundle.member(f"vectors/{name}.bin") for name in ("inputs", "expected"))
+    found = recompute(bundle.graph, bundle.arithmetic, inputs, expected)
+    if isinstance(found, Unjudged):
+        return [f"that its vectors' outputs follow from its graph: {found.why}"]
+    if not found.passed:
+        raise RefusedError(f"{bundle.source}: its vectors do not follow from its graph: {found.describe()}", ALTERED)
+    return []

@@ -38,7 +38,7 @@ def evaluate(bundle: Path, model: Path, data: Path, as_json: bool) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    from npuseal.analysis import evaluate as analysis
+    from npuseal.conformance import evaluate as analysis
 
     opened = open_bundle(files.read(bundle), str(bundle))
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:

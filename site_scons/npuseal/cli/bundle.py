@@ -7,6 +7,7 @@ import click
 from npuseal.bundle.evidence import evidence_folder, is_claim_unbacked
 from npuseal.cli import json_option, print_facts, print_json
 from npuseal.cli.options import PATH
+from npuseal.conformance.results import findings_in
 from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
 
@@ -30,6 +31,8 @@ def verify(bundle: Path, as_json: bool) -> None:
                 "verdict": "pass",
                 "digest": digest,
                 "manifest": manifest.model_dump(mode="json"),
+                "links": [each.as_json() for each in verified.bundle.links],
+                "findings": sorted({each.finding for each in findings_in(verified.bundle.results)}),
                 "policy": reports,
                 "not_checked": not_checked,
                 "newer_rules": verified.newer_rules,
@@ -44,4 +47,6 @@ def verify(bundle: Path, as_json: bool) -> None:
     )
     title = f"Verified {bundle}: {manifest.graph} for {manifest.target}{manifest.qualification.warning}"
     more = {"newer rules": ", ".join(verified.newer_rules), "not checked": "\n".join(not_checked)}
-    print_facts(title, {"sha256": digest, "policy": policy, **manifest.facts()} | {k: v for k, v in more.items() if v})
+    print_facts(
+        title, {"sha256": digest, "policy": policy, **verified.bundle.facts()} | {k: v for k, v in more.items() if v}
+    )

@@ -8,9 +8,9 @@ import click
 from npuseal import files
 from npuseal.build.options import METHODS, parse_shapes
 from npuseal.cli import print_facts
-from npuseal.cli.options import PATH
-from npuseal.frontends import Method
+from npuseal.cli.options import PATH, accept_option
 from npuseal.project import Project
+from npuseal.quantise import Method
 from npuseal.text import printable
 
 
@@ -34,6 +34,8 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
 @click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @click.option("--state", multiple=True, metavar="INPUT=OUTPUT", callback=_pairs, help="Carry an output to an input.")
+@click.option("--vectors", type=click.Choice(["made-up", "samples"]), default="made-up", help="samples: seal a few.")
+@accept_option
 @click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
 @click.option("--tolerance", type=click.IntRange(0, 0xFFFF), default=0, show_default=True, help="In codes.")
 def import_(
@@ -45,12 +47,14 @@ def import_(
     method: Method,
     shapes: tuple[str, ...],
     state: dict[str, str],
+    vectors: str,
+    accept: tuple[str, ...],
     save_qdq: Path | None,
     tolerance: int,
 ) -> None:
     """Turn a TFLite or ONNX model, or a part of one, into a graph to edit and build."""
-    from npuseal.frontends.models import import_model
     from npuseal.frontends.yaml.write import require_graph_name, save_graph
+    from npuseal.importer import import_model
 
     project = Project.here()
     require_graph_name(name, "--name")
@@ -66,15 +70,18 @@ def import_(
         shapes=parse_shapes(shapes),
         state=state,
         tolerance=tolerance,
+        accept=accept,
+        seal_samples=vectors == "samples",
     )
     folder = save_graph(graph := imported.graph, project, imported.vectors)
     if save_qdq:
         files.write(save_qdq, imported.source.model.SerializeToString())
     for note in imported.notes:
         click.echo(printable(f"note: {note}"))
-    for warning in graph.warnings:
-        click.echo(printable(f"warning: {warning}"))
     facts = {f"input {each.name}": each.describe() for each in graph.select(graph.inputs)}
     facts |= {f"output {each.name}": each.describe() for each in graph.select(graph.outputs)}
     facts["nodes"] = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in graph.nodes).most_common())
-    print_facts(f"Wrote {project.show(folder)}", facts | {"next": f"scons graph={name}"})
+    print_facts(
+        f"Wrote {project.show(folder)}",
+        facts | (graph.source.facts() if graph.source else {}) | {"next": f"scons graph={name}"},
+    )

@@ -8,8 +8,8 @@ import click
 from npuseal.build.options import METHODS, parse_shapes
 from npuseal.cli import json_option, print_json
 from npuseal.cli.options import PATH, trust_option
-from npuseal.frontends import Method
 from npuseal.project import Project
+from npuseal.quantise import Method
 from npuseal.text import printable
 
 
@@ -29,7 +29,7 @@ def onnx() -> None:
     metavar="FILE",
     help="A bundle to match; repeat it for more. Default: the project's dist/*-TARGET.tar.",
 )
-@click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model first, as an import would.")
+@click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Samples, so that float nodes count as supported.")
 @click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @trust_option
@@ -50,14 +50,13 @@ def audit_model(
     """
     from npuseal.onnx.audit import audit
     from npuseal.onnx.candidates import load_candidates
-    from npuseal.onnx.placement import Placement
-    from npuseal.onnx.reading import read
+    from npuseal.onnx.placement import place
+    from npuseal.regions import ImportOptions
 
     project = Project.here()
     chip = project.target(target)
-    reading = read(model, calibrate, method, parse_shapes(shapes))
     candidates = load_candidates(project, target, bundles or None, trust_file)
-    report = audit(Placement(reading.quantised, candidates), chip, reading.options)
+    report = audit(place(model, candidates, ImportOptions(calibrate, method, parse_shapes(shapes))), chip)
     if as_json:
         print_json(dataclasses.asdict(report))
     else:

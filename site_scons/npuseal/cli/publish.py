@@ -120,9 +120,10 @@ def audit(place: Place, trust_file: Path | None, sandbox: str, as_json: bool) ->
 @image_option
 @trust_option
 @place_options
-def rollback(graph: str, place: Place, trust_file: Path | None) -> None:
+@click.option("--as-recorded", is_flag=True, help="Follow the image's record, even against the signed release numbers.")
+def rollback(graph: str, place: Place, trust_file: Path | None, as_recorded: bool) -> None:
     """Make a graph's previous version current again."""
-    done = commands.rollback(Project.here(), graph, place, trust_file)
+    done = commands.rollback(Project.here(), graph, place, trust_file, as_recorded=as_recorded)
     click.echo(done.describe_as(f"Rolled back in {place.image}", {graph: done.digest}))
 
 

@@ -22,6 +22,7 @@ from npuseal.text import format_facts, printable
 @click.option("--device", "url", default=VIRTUAL, metavar="URL", help="virtual (default), adb://SERIAL or ssh://HOST.")
 @click.option("--frames", type=click.IntRange(1, 1 << 30), help="How many: 1,201 for stream, else 10,000.")
 @click.option("--input", "source", metavar="FILE", help="For stream: .npy, .npz or raw frames; - is standard input.")
+@click.option("--codes", "are_codes", is_flag=True, help="For --input: its integers are codes, not a model's floats.")
 @click.option("--output", metavar="FILE", help="For stream: the same kinds; - is standard output.")
 @click.option("--floats", "as_floats", is_flag=True, help="For stream: write real numbers, in float32, and not codes.")
 @click.option("--pack", type=PATH, help="For stream: record the inputs and outputs in this new file.")
@@ -36,6 +37,7 @@ def run(
     url: str,
     frames: int | None,
     source: str | None,
+    are_codes: bool,
     output: str | None,
     as_floats: bool,
     pack: Path | None,
@@ -47,7 +49,7 @@ def run(
 ) -> None:
     """Run the sealed runner, compare its results with the oracle's, and keep the evidence."""
     settings = Settings(device=url, sandbox=sandbox)
-    request = RunRequest(mode, settings, frames, source, output, pack, replay, as_floats, _warn)
+    request = RunRequest(mode, settings, frames, source, output, pack, replay, as_floats, _warn, are_codes)
     prints_frames = output == STANDARD_STREAM
     if as_json and prints_frames:
         raise InputError("--json and --output - would share standard output")

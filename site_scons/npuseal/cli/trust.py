@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from npuseal.cli import json_option, print_facts, print_json
-from npuseal.cli.options import PATH, trust_option
+from npuseal.cli.options import PATH, accept_option, trust_option
 from npuseal.errors import InputError
 from npuseal.project import Project
 from npuseal.publish import approve as approving
@@ -107,10 +107,11 @@ def list_(trust_file: Path | None, as_json: bool) -> None:
     type=click.IntRange(1, MAX_RELEASE),
     help="The release number. Default: that of the approval beside the bundle, else 1.",
 )
+@accept_option
 @json_option
-def approve(bundle: Path, key: str, release: int | None, as_json: bool) -> None:
+def approve(bundle: Path, key: str, release: int | None, accept: tuple[str, ...], as_json: bool) -> None:
     """Check a bundle again, and sign an approval beside it."""
-    signed = approving.approve(Project.here(), bundle, key, _passphrase, release)
+    signed = approving.approve(Project.here(), bundle, key, _passphrase, release, accept)
     approval, old = signed.approval, signed.superseded
     if as_json:
         outcome = {"approval": str(signed.path), "changed": signed.changed, "moved_aside": old and str(old.path)}
@@ -123,6 +124,8 @@ def approve(bundle: Path, key: str, release: int | None, as_json: bool) -> None:
         "approval": str(signed.path),
         "signed by": ", ".join(each[:16] for each in signed.signers),
     }
+    if approval.accepted:
+        facts["accepted"] = ", ".join(approval.accepted)
     if old:
         facts["moved"] = f"the approval {_contrast(old.approval, approval)} is now {old.path}"
     facts["next"] = _command("publish", bundle, "--image", "PATH")

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import random
+import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -23,6 +25,7 @@ from npuseal.targets.target import Origin, Target
 from npuseal.tools import BUILD_TOOLS, Tool
 
 CONNECT_SECONDS, POLL_SECONDS = 15, 1
+SPARE_SECONDS = 120  # beyond a job's own limit, for a worker to prepare its sandbox
 
 Client = Any  # Dask has no types
 Result = tuple[Outcome, dict[str, str], dict[str, bytes]]  # without its bytes; their digests by name; the bytes
@@ -34,6 +37,7 @@ class ClusterDevice:
     is_exclusive = False
 
     def __init__(self, address: str, local: VirtualDevice) -> None:
+        require_authenticated(address)
         self.address, self.local = address, local
 
     def start(self, task: Task) -> AbstractContextManager[Channel]:
@@ -44,12 +48,13 @@ class ClusterDevice:
         blobs = {name: bytes(content) for name, content in {**task.files, "": task.stdin}.items()}
         digests = {name: sha256(content) for name, content in blobs.items()}
         with self._client() as client:
-            worker = _choose(client, task, digests)
-            missing = _call(client, worker, _lacking, identity(), sorted(set(digests.values())))
-            unsent = {digests[name]: content for name, content in blobs.items() if digests[name] in missing}
-            if unsent:
-                client.run(_store, unsent, workers=[worker])
-            result = _call(client, worker, _run, self.local.target, replace(task, files={}, stdin=b""), digests)
+            worker, waiting = _choose(client, task, digests)
+            require_authenticated(worker)
+            call = functools.partial(_call, client, worker, (waiting + 1) * (task.limits.wall_seconds + SPARE_SECONDS))
+            missing = call(_lacking, identity(), sorted(set(digests.values())))
+            if unsent := [content for name, content in blobs.items() if digests[name] in missing]:
+                client.run(_store, unsent, workers=[worker], callback_timeout=SPARE_SECONDS)
+            result = call(_run, self.local.target, replace(task, files={}, stdin=b""), digests)
         return checked(result, worker)
 
     @contextlib.contextmanager
@@ -68,6 +73,15 @@ class ClusterDevice:
             raise BlockedError(f"cluster={self.address}: {str(error)[:300] or type(error).__name__}", hint) from None
 
 
+def require_authenticated(address: str) -> None:
+    """Whoever can reach a Dask scheduler runs code on its clients and workers. TLS checks both sides' certificates."""
+    scheme, _, rest = address.rpartition("://")
+    is_loopback = re.fullmatch(r"(localhost|127(\.\d{1,3}){3}|\[::1])(:\d+)?", rest, re.IGNORECASE)
+    if scheme.lower() != "tls" and not (scheme.lower() in {"tcp", ""} and is_loopback):
+        hint = "Give Dask your certificates, and use tls://. docs/sharing.md shows how."
+        raise RefusedError(f"cluster=: expected tls:// or a loopback address, found {address}", hint)
+
+
 def checked(result: Result, worker: str) -> Outcome:
     outcome, digests, blobs = result
     if wrong := [name for name, digest in digests.items() if sha256(blobs.get(digest, b"")) != digest]:
@@ -83,26 +97,27 @@ def identity() -> str:
     return sha256(" ".join([fingerprint(package_files()), *(tool.pin for tool in BUILD_TOOLS)]).encode())
 
 
-def _choose(client: Client, task: Task, digests: Mapping[str, str]) -> str:
-    """The two compiles of one program go to neighbours. Anything else goes to the worker with the least to do."""
-    if not (threads := client.nthreads()):
+def _choose(client: Client, task: Task, digests: Mapping[str, str]) -> tuple[str, int]:
+    """A worker, and how many jobs it has. A program's two compiles go to neighbours, and the rest to the idlest."""
+    if not (threads := client.nthreads(callback_timeout=CONNECT_SECONDS)):
         raise BlockedError("the cluster has no worker", "Start one, with `dask worker ADDRESS`.")
-    workers = sorted(threads)
+    workers, busy = sorted(threads), client.sync(client.scheduler.processing, callback_timeout=CONNECT_SECONDS)
+    worker = min(random.sample(workers, len(workers)), key=lambda each: len(busy.get(each, ())) / threads[each])
     if task.command[-1] in {"--a1", "--a2"}:
-        return str(workers[(int(digests[task.command[0]], 16) + int(task.command[-1][-1])) % len(workers)])
-    busy = client.processing()
-    return str(min(random.sample(workers, len(workers)), key=lambda each: len(busy.get(each, ())) / threads[each]))
+        worker = workers[(int(digests[task.command[0]], 16) + int(task.command[-1][-1])) % len(workers)]
+    return str(worker), len(busy.get(worker, ()))
 
 
-def _call(client: Client, worker: str, function: object, *arguments: object) -> Any:  # noqa: ANN401
+def _call(client: Client, worker: str, seconds: float, function: object, *arguments: object) -> Any:  # noqa: ANN401
     """Bound to one worker, Dask can start it nowhere else. It would wait for that worker without end, so we look."""
     future = client.submit(function, *arguments, workers=[worker], allow_other_workers=False, retries=0, pure=False)
-    while True:
+    deadline, hint = time.monotonic() + seconds, "The job was not tried again. Build again."
+    while time.monotonic() < deadline:
         with contextlib.suppress(TimeoutError):
             return future.result(POLL_SECONDS)
-        if worker not in client.nthreads():
-            future.cancel()
-            raise BlockedError(f"the worker {worker} was lost", "The job was not tried again. Build again.")
+        if worker not in client.nthreads(callback_timeout=CONNECT_SECONDS):
+            raise BlockedError(f"the worker {worker} was lost", hint)
+    raise BlockedError(f"the worker {worker} gave no answer in {seconds:,.0f} s", hint)
 
 
 # The rest runs on a worker.
@@ -120,8 +135,8 @@ def _lacking(expected: str, digests: list[str]) -> list[str]:
     return [digest for digest in digests if not (_folder() / digest).exists()]
 
 
-def _store(blobs: Mapping[str, bytes], dask_worker: object) -> None:
-    for content in blobs.values():
+def _store(blobs: list[bytes], dask_worker: object) -> None:
+    for content in blobs:
         files.write(_folder(dask_worker) / sha256(content), content)
 
 

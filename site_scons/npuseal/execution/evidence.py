@@ -50,7 +50,7 @@ def record_build(path: Path, bundle: "Bundle", runs: dict[str, dict[str, Any]]) 
         bundle=bundle.digest,
         time=now(),
         mode="build",
-        verdict="pass",
+        verdict="pass" if bundle.links[-1].result.result in {"exact", "within"} else "unjudged",
         ran_on=bundle.manifest.qualification.ran_on,
         device=", ".join(sorted(set(places.values()))) or "nothing",
         summary=places,

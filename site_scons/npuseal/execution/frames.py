@@ -13,11 +13,12 @@ import numpy as np
 
 from npuseal import files
 from npuseal.bundle import archive
+from npuseal.conformance.user_vectors import read_frames
+from npuseal.data.arrays import format_npz, parse_npz, read_npy
+from npuseal.data.samples import NOT_CODES
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.spool import Spool, frames_in_chunk
-from npuseal.graph.arrays import format_npz, parse_npz, read_npy
 from npuseal.graph.model import Array, Graph, Tensor
-from npuseal.graph.user_vectors import read_frames
 from npuseal.schema import Bytes, Model, Sha256, canonical, parse_json, sha256
 
 logger = logging.getLogger(__name__)
@@ -54,10 +55,11 @@ def _arrays(graph: Graph, stream: BinaryIO, source: str) -> Iterator[dict[str, A
     suffix, size = PurePath(source).suffix.lower(), graph.frame_bytes(graph.inputs)
     head = stream.read(step := frames_in_chunk(size) * size)
     if suffix == ".npz" or head.startswith(b"PK\3\4"):
-        yield parse_npz(head + stream.read(files.MAX_FILE_BYTES), source)
+        yield _unambiguous(graph, parse_npz(head + stream.read(files.MAX_FILE_BYTES), source), source)
     elif suffix == ".npy" or head.startswith(b"\x93NUMPY"):
         x = graph.by_name[_only(graph.inputs, source)]
-        yield from ({x.name: rows} for rows in read_npy(head, stream, source, x.size, frames_in_chunk(size)))
+        for rows in read_npy(head, stream, source, x.size, frames_in_chunk(size)):
+            yield _unambiguous(graph, {x.name: rows}, source)
     elif suffix in TEXT_SUFFIXES or (suffix not in RAW_SUFFIXES and NOT_FRAMES.match(head[:4096])):
         found = "a WAV file" if head.startswith(b"RIFF") else "text"
         hint = "Save the frames with numpy.save, such as those from numpy.loadtxt. Name raw frames .raw."
@@ -69,6 +71,15 @@ def _arrays(graph: Graph, stream: BinaryIO, source: str) -> Iterator[dict[str, A
                 raise InputError(f"{source}: expected raw frames of {size:,} bytes each, found {total:,} bytes")
             yield graph.unpack(graph.inputs, head)
             head = stream.read(step)
+
+
+def _unambiguous(graph: Graph, arrays: dict[str, Array], source: str) -> dict[str, Array]:
+    """A picture's bytes have the type of codes, and are not what a model that took floats was meant to see."""
+    for name in graph.source.float_inputs if graph.source else ():
+        if name in arrays and arrays[name].dtype.kind != "f":
+            hint = f"{NOT_CODES}\nIf they are already the codes of {graph.by_name[name].describe()}, give --codes."
+            raise InputError(f"{source}: {name}: expected floats, found {arrays[name].dtype}", hint)
+    return arrays
 
 
 def _quantised(x: Tensor, reals: Array, source: str) -> tuple[Array, int]:

@@ -1,7 +1,7 @@
 """The host's end of the runner's four modes; native/src/run.cc is the other."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,17 +13,20 @@ from npuseal.backend.lookup import lookup_table
 from npuseal.bundle.manifest import Manifest
 from npuseal.bundle.members import TWIN
 from npuseal.bundle.seal import Bundle, sealed_tables
+from npuseal.conformance.comparison import Comparison
+from npuseal.conformance.coverage import is_constant
+from npuseal.conformance.links import CONSTANT
+from npuseal.conformance.results import Unjudged
+from npuseal.conformance.runs import compare_run
+from npuseal.conformance.vectors import xorshift32
 from npuseal.errors import BlockedError, InputError
 from npuseal.execution import readings, vendor
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.exchange import exchange
-from npuseal.execution.judge import judge
 from npuseal.execution.settings import VIRTUAL, Settings
 from npuseal.execution.spool import Spool, frames_in_chunk
-from npuseal.graph.comparison import Comparison
 from npuseal.graph.model import MAX_TENSOR_BYTES, Array, Graph
-from npuseal.graph.state import stream_ends
-from npuseal.graph.vectors import xorshift32
+from npuseal.graph.state import stream_view
 from npuseal.nbg import parse
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
@@ -59,9 +62,9 @@ class Runnable:
         return not (self.graph.is_contract or self.graph.lacks_weights)
 
     @cached_property
-    def ends(self) -> Graph:
+    def view(self) -> Graph:
         """What a stream's frames hold."""
-        return stream_ends(self.graph)
+        return stream_view(self.graph)
 
     @cached_property
     def mask(self) -> bytes:
@@ -82,7 +85,8 @@ class Runnable:
 @dataclass(frozen=True)
 class Result:
     outcome: Outcome
-    comparison: Comparison | str  # or why there is none
+    comparison: Comparison | None
+    unjudged: Unjudged | None  # why that shows nothing, or why there is none
     measurements: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, str] = field(default_factory=dict)
 
@@ -96,30 +100,31 @@ class Modes:
     def qualify(self) -> Result:
         graph, names = self.subject.graph, self.subject.manifest.qualification.vectors
         limits = self.context.limits(graph, len(names))
-        return Result(*vendor.qualify(self.logging_device, graph, self.subject.members, names, limits))
+        outcome, comparison = vendor.qualify(self.logging_device, graph, self.subject.members, names, limits)
+        is_telling = not is_constant(graph, graph.unpack(graph.outputs, outcome.stdout))
+        return Result(outcome, comparison, None if is_telling else CONSTANT)
 
     def stream(self, inputs: Spool, outputs: Spool) -> Result:
         """`outputs` gets the results, even if they are wrong."""
-        subject, ends, device = self.subject, self.subject.ends, self.logging_device.device
-        sizes = ends.frame_bytes(ends.inputs), ends.frame_bytes(ends.outputs)
+        subject, view, device = self.subject, self.subject.view, self.logging_device.device
+        sizes = view.frame_bytes(view.inputs), view.frame_bytes(view.outputs)
         frames, step = inputs.size // sizes[0], frames_in_chunk(max(sizes))
         outcome = Outcome(0, b"", b"")
         if frames * max(sizes) <= SHORT_STREAM_BYTES:  # a run to its end leaves a fuller log
-            outputs.append((outcome := self._run("stream", bytes(inputs.whole()), frames, ends)).stdout)
+            outputs.append((outcome := self._run("stream", bytes(inputs.whole()), frames, view)).stdout)
         else:
-            task = vendor.runner_task(subject.members, "stream", self.context.limits(ends, frames))
-            seconds = self.context.limits(ends, step).wall_seconds
+            task = vendor.runner_task(subject.members, "stream", self.context.limits(view, frames))
+            seconds = self.context.limits(view, step).wall_seconds
             with device.start(task) as channel:
                 for chunk in inputs.chunks(step * sizes[0]):
                     outputs.append(exchange(channel, chunk, len(chunk) // sizes[0] * sizes[1], seconds))
         chunks = zip(inputs.chunks(step * sizes[0]), outputs.chunks(step * sizes[1]), strict=True)
-        carries_state = bool(subject.graph.state)
-        return Result(outcome, judge(device, subject.graph, subject.arithmetic, chunks, carries_state=carries_state))
+        return Result(outcome, *self._judge(chunks, carries_state=bool(subject.graph.state)))
 
     def soak(self, frames: int) -> Result:
         inputs = self.subject.random_frames(frames)
         outcome, outputs, numbers = self._run_with_readings("soak", frames)
-        return Result(outcome, self._compare(inputs, outputs), *readings.judge_soak(inputs, outputs, numbers))
+        return Result(outcome, *self._judge([(inputs, outputs)]), *readings.judge_soak(inputs, outputs, numbers))
 
     def bench(self, frames: int) -> Result:
         frames += 1 + readings.WARM_UP
@@ -129,7 +134,9 @@ class Modes:
             lookup_table(self.subject.graph, self.subject.arithmetic) if has_table and self.subject.has_oracle else b""
         )
         outcome, outputs, numbers = self._run_with_readings("bench", frames, struct.pack("<I", len(table)) + table)
-        return Result(outcome, self._compare(inputs, outputs), *readings.judge_bench(numbers, has_cpu_path=bool(table)))
+        return Result(
+            outcome, *self._judge([(inputs, outputs)]), *readings.judge_bench(numbers, has_cpu_path=bool(table))
+        )
 
     def _run(self, mode: str, stdin: bytes, frames: int, graph: Graph, extra: int = 0) -> Outcome:
         task = vendor.runner_task(self.subject.members, mode, self.context.limits(graph, frames), stdin)
@@ -141,5 +148,10 @@ class Modes:
         rows = np.frombuffer(outcome.stdout, np.uint8).reshape(frames, -1)
         return outcome, rows[:, :-READINGS_BYTES].tobytes(), rows[:, -READINGS_BYTES:].copy().view("<u8")
 
-    def _compare(self, inputs: bytes, outputs: bytes) -> Comparison | str:
-        return judge(self.logging_device.device, self.subject.graph, self.subject.arithmetic, [(inputs, outputs)])
+    def _judge(
+        self, chunks: Iterable[tuple[Bytes, Bytes]], *, carries_state: bool = False
+    ) -> tuple[Comparison | None, Unjudged | None]:
+        found = compare_run(self.subject.graph, self.subject.arithmetic, chunks, carries_state=carries_state)
+        if isinstance(found, Unjudged):
+            return None, found
+        return vendor.require_passed(self.logging_device.device, self.subject.graph, found), None

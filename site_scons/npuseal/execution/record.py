@@ -34,15 +34,16 @@ def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder:
         error.hint = f"{error.hint}\nThe failure is recorded in {path}".lstrip()
         raise
     record = result.outcome.record
-    comparison = None if isinstance(result.comparison, str) else result.comparison
-    found = f"{comparison.frames:,} frames, {comparison.describe()}" if comparison else str(result.comparison)
-    summary = {mode: found, **result.summary}
+    comparison = result.comparison
+    found = [f"{comparison.frames:,} frames, {comparison.describe()}"] if comparison else []
+    summary = {mode: "; ".join(found + ([result.unjudged.describe()] if result.unjudged else [])), **result.summary}
+    facts["verdict"] = "unjudged" if result.unjudged else "pass"
     if mode == "soak":
         summary["temperature"] = _temperatures(record.get("temperature") or {})
     if result.measurements and facts["ran_on"] == "simulator":
         summary["note"] = NOT_HARDWARE
     evidence = Evidence(
-        **facts, verdict="pass", comparison=comparison, measurements=result.measurements, summary=summary, record=record
+        **facts, comparison=comparison, measurements=result.measurements, summary=summary, record=record
     )
     return evidence, write_evidence(folder, evidence)
 

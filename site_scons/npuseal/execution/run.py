@@ -40,6 +40,7 @@ class RunRequest:
     replay: Path | None = None
     as_floats: bool = False  # for `output`
     warn: Callable[[str], None] = logger.warning
+    are_codes: bool = False  # whether integers in `source` are meant as codes, even where the model took floats
 
     def __post_init__(self) -> None:
         if self.mode != "stream" and (self.source or self.output or self.pack or self.replay):
@@ -93,7 +94,7 @@ def run(
     project: Project, runnable: Runnable, request: RunRequest, folder: Path, root: Path | None = None
 ) -> Ran | Replayed:
     """`folder` takes the evidence. `root` is a root file system for the virtual device, in place of its own."""
-    graph, count = runnable.ends, request.frames or FRAMES.get(request.mode, 0)
+    graph, count = runnable.view, request.frames or FRAMES.get(request.mode, 0)
     inputs, outputs = Spool(_inputs(runnable, request, count) if request.mode == "stream" else ()), Spool()
     frame_files.encode_outputs(graph, outputs, request.output or "")  # refuse a name that does not fit, before any run
     done: Ran | Replayed
@@ -117,7 +118,7 @@ def run(
             if _write_outputs(graph, outputs, request):
                 error.hint += f"\nThe wrong outputs are in {request.output}, for study."
             raise
-        done = Ran(graph.name, outputs, evidence.comparison is not None, evidence, path)
+        done = Ran(graph.name, outputs, evidence.verdict == "pass", evidence, path)
         if request.pack:
             ran_on = place_of(modes.logging_device.device)
             pack = frame_files.write_pack(runnable.digest, ran_on, inputs.whole(), outputs.whole())
@@ -141,15 +142,16 @@ def _paths(*names: str | Path | None) -> list[Path]:
 
 
 def _inputs(runnable: Runnable, request: RunRequest, count: int) -> Iterator[bytes]:
-    ends = replace(runnable, graph=runnable.ends)
+    graph = runnable.view.replace(source=None) if request.are_codes else runnable.view
     if (source := request.source) is None:
-        step = frames_in_chunk(len(ends.mask))
-        yield from (ends.random_frames(min(step, count - start), start) for start in range(0, count, step))
+        viewed = replace(runnable, graph=graph)
+        step = frames_in_chunk(len(viewed.mask))
+        yield from (viewed.random_frames(min(step, count - start), start) for start in range(0, count, step))
     elif source == STANDARD_STREAM:
-        yield from frame_files.read_inputs(ends.graph, sys.stdin.buffer, source, request.warn)
+        yield from frame_files.read_inputs(graph, sys.stdin.buffer, source, request.warn)
     else:
         with files.opened(Path(source)) as stream:
-            yield from frame_files.read_inputs(ends.graph, stream, source, request.warn)
+            yield from frame_files.read_inputs(graph, stream, source, request.warn)
 
 
 def _modes(project: Project, runnable: Runnable, settings: Settings, root: Path | None) -> Modes:

@@ -13,9 +13,9 @@ from pathlib import Path
 from npuseal import files
 from npuseal.backend import faults
 from npuseal.bundle.members import ORIGINAL, TWIN
+from npuseal.conformance.comparison import Comparison, compare
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
-from npuseal.graph.comparison import Comparison, compare
 from npuseal.graph.model import Graph
 from npuseal.graph.timeouts import work_of
 from npuseal.nbg import Nbg

@@ -1,8 +1,9 @@
 """Tensors, nodes and graphs. They are frozen values: a builder makes them, and a pass makes new ones."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -10,16 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field
 
-from npuseal.schema import Bytes, Model, Name, Sha256
+from npuseal.conformance.results import Source
+from npuseal.schema import Bytes, Model, Name, Sha256, sha256
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
 Shape = tuple[int, ...]
+OpenShape = tuple[int | None, ...]  # of a model's input, with None for each size that it leaves open
 Range = tuple[float, float]  # the least and the greatest
 
 MAX_RANK = 6
 MAX_TENSOR_BYTES = 1 << 30
 MAX_NODES = 10_000
+FAR = 2**32  # an error in codes that is beyond any tolerance
 OMITTED = ""  # in place of a node's optional input, as in ONNX
 
 
@@ -148,6 +152,10 @@ class Tensor(Encoding):
         codes = np.rint(reals / self._step) + self.zero_point
         return np.asarray(np.clip(codes, limits.min, limits.max), self.dtype)
 
+    def rounded(self, reals: Array) -> Array:
+        """Return the real numbers nearest to `reals` that it can hold. float32 is taken to hold any."""
+        return reals if self.dtype == "float32" else self.dequantise(self.quantise(reals))
+
     @property
     def _step(self) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(len(self.shape))]
@@ -190,8 +198,9 @@ class Graph(Model):
         state: Pairs of an input and an output. In a stream the input takes what the output held a frame before.
         tolerance: The largest error that a run may show, in codes. A build demands none where it knows the arithmetic.
         per_channel: `nn` if its per-channel layers are to be rewritten for the NN engine, or have been.
-        warnings: What its importer found that its users should know. A bundle seals them.
+        warnings: What its users should know. A bundle seals them.
         pins: For a target's name, the SHA-256 of the only NBG that may be imported for it.
+        source: What was seen of it as it was imported from a model. None if it was written as a graph.
 
     """
 
@@ -205,6 +214,14 @@ class Graph(Model):
     per_channel: PerChannel = "shader"
     warnings: tuple[str, ...] = ()
     pins: dict[Name, Sha256] = Field(default={})
+    source: Source | None = None
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of what it computes. Its name, tolerance and the like are left out."""
+        tensors = sorted((t.name, t.describe(), t.scales, sha256(t.data or b"")) for t in self.tensors)
+        nodes = [(node.op, node.inputs, node.outputs, node.attributes) for node in self.nodes]
+        return sha256(json.dumps([tensors, nodes, self.inputs, self.outputs, self.state], sort_keys=True).encode())
 
     @property
     def is_contract(self) -> bool:
@@ -256,6 +273,16 @@ class Graph(Model):
         """Return a graph whose attributes are as in `changes`. It is not validated."""
         fields: dict[str, Any] = {field: getattr(self, field) for field in Graph.model_fields} | changes
         return Graph.model_construct(**fields)
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Graph":
+        """Return a graph in which each of `tensors` takes the place of the one that has its name."""
+        new = {tensor.name: tensor for tensor in tensors}
+        return self.replace(tensors=tuple(new.get(tensor.name, tensor) for tensor in self.tensors))
+
+    def sole_consumer(self, name: str) -> Node | None:
+        """Return the node that reads the tensor `name`, if nothing else needs it."""
+        readers = self.consumers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
 
     def renamed(self, names: Mapping[str, str]) -> "Graph":
         """Return a graph in which each tensor that is a key of `names` has the name given there."""

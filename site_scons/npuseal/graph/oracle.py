@@ -1,5 +1,8 @@
 """What a graph should give, by NumPy alone."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 from npuseal.graph.model import Array, Arrays, Graph
 from npuseal.graph.ops import operation_of
 from npuseal.schema import Bytes
@@ -14,13 +17,24 @@ class Oracle:
         self._constants = {t.name: t.dequantise(t.codes) for t in graph.constants}
 
     def __call__(self, inputs: Arrays) -> dict[str, Array]:
-        tensors, codes = self.graph.by_name, dict(inputs)
-        reals = self._constants | {name: tensors[name].dequantise(codes[name]) for name in self.graph.inputs}
+        tensors, outputs = self.graph.by_name, self.graph.outputs
+        reals = {name: tensors[name].dequantise(inputs[name]) for name in self.graph.inputs}
+        results = {name: each for name, each in self.tensors(reals) if name in outputs}
+        return {name: tensors[name].quantise(results[name]) for name in outputs}
+
+    def tensors(self, inputs: Arrays) -> Iterator[tuple[str, Array]]:
+        """From real inputs, yield each input and computed tensor as real numbers. Each is dropped after its use."""
+        tensors, uses = self.graph.by_name, Counter(name for _, node in self._steps for name in node.inputs)
+        reals = {name: tensors[name].rounded(inputs[name]) for name in self.graph.inputs}
+        yield from list(reals.items())
+        reals |= self._constants
         for operation, node in self._steps:
             for name, result in zip(node.outputs, operation.results([*map(reals.get, node.inputs)]), strict=True):
-                codes[name] = tensors[name].quantise(result)
-                reals[name] = tensors[name].dequantise(codes[name])
-        return {name: codes[name] for name in self.graph.outputs}
+                reals[name] = tensors[name].rounded(result)
+                yield name, reals[name]
+            uses.subtract(node.inputs)
+            for name in (each for each in node.inputs if not uses[each]):
+                reals.pop(name, None)
 
     def batch(self, inputs: Arrays) -> dict[str, Array]:
         """The same for arrays with a leading axis of frames."""

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
+from npuseal.conformance.results import Source
 from npuseal.errors import InputError
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Encoding, Graph, Node, PerChannel, Tensor
@@ -30,7 +31,7 @@ class StoredTensor(Encoding):
 
 
 class StoredGraph(Model):
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     name: Name
     tensors: tuple[StoredTensor, ...]
     nodes: tuple[Node, ...]
@@ -41,6 +42,7 @@ class StoredGraph(Model):
     per_channel: PerChannel = "shader"
     warnings: tuple[str, ...] = ()
     pins: dict[Name, Sha256] = Field(default={})
+    source: Source | None = None
 
     def load(self, weights: Bytes | None, source: str) -> Graph:
         """A valid graph. Without `weights`, its constants have no values."""

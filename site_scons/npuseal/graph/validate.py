@@ -156,6 +156,18 @@ def check_node(node: Node, inputs: Sequence[Tensor | None], outputs: Sequence[Te
         operation.check_types(tensor, *inputs)
 
 
+def check_structure(node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """All that `check_node` does, but for the types, which a quantiser has yet to choose."""
+    operation = parse_operation(node.op, node.attributes)
+    plain = {"scales": (), "zero_point": 0, "axis": None, "position": None, "data": None}
+
+    def as_float(tensor: Tensor, *, is_wide: bool = False) -> Tensor:
+        return tensor.model_copy(update=plain | {"dtype": "float32" if is_wide else "float16"})
+
+    operands = [as_float(x, is_wide=index >= operation.first_bias) for index, x in enumerate(inputs)]
+    check_node(node, operands, [y if y.is_index else as_float(y) for y in outputs])
+
+
 def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
     """A contract describes another compiler's work, which has more ways to quantise than the operations here."""
     shape = tensor.shape

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, kind, label
-from npuseal.frontends.onnx.regions import ImportOptions
+import onnx_ir as ir
+
+from npuseal.frontends.onnx.values import QUANTISE, kind, label
 from npuseal.onnx.candidates import CandidateBundle
 from npuseal.onnx.placement import Placement
 from npuseal.targets.target import Target
@@ -66,63 +67,55 @@ class Audit:
         return "\n".join(lines)
 
 
-def audit(placement: Placement, target: Target, options: ImportOptions | None = None) -> Audit:
+def audit(placement: Placement, target: Target) -> Audit:
     source, verdicts = placement.source, _verdicts(placement, target)
-    unused: Verdict = ("folded", "no output needs it, once the shapes are known", None)
-    nodes = [NodeReport(label(node), kind(node), "folded", "it gives a constant") for node in source.folded]
-    nodes += [NodeReport(label(n), kind(n), *verdicts.get(unit, unused)) for unit, n in enumerate(source.nodes)]
+    nodes = [NodeReport(name, op, "folded", "it gives a constant, or no output needs it") for op, name in source.folded]
+    nodes += [NodeReport(label(node), kind(node), *verdicts[node]) for node in placement.survey.nodes]
     parts = [
-        PartReport(
-            p.candidate.name, p.verified.bundle.digest, [label(source.nodes[u]) for u in p.nodes], p.inputs, p.outputs
-        )
-        for p in placement.parts.values()
+        PartReport(p.candidate.name, p.verified.bundle.digest, list(map(label, p.nodes)), p.inputs, p.outputs)
+        for p in placement.parts
     ]
     counts = {place: sum(node.place == place for node in nodes) for place in get_args(Place)}
-    commands = list(_commands(placement, verdicts, options or ImportOptions(source.names)))
+    commands = list(_commands(placement, verdicts))
     return Audit(source.name, target.name, counts, nodes, parts, list(_bundles(placement)), commands, source.notes)
 
 
-def _verdicts(placement: Placement, target: Target) -> dict[int, Verdict]:
-    flow = placement.flow
-    verdicts: dict[int, Verdict] = {unit: ("cpu", reason, None) for unit, reason in placement.refusals.items()}
-    for unit in placement.groups:
-        verdicts |= dict.fromkeys(placement.members([unit]), ("supported", "", None))
-        verdicts[unit] = ("supported", _why_not_placed(placement, unit, target), None)
-    for number, part in enumerate(placement.parts.values()):
+def _verdicts(placement: Placement, target: Target) -> dict[ir.Node, Verdict]:
+    flow, survey, needed = placement.flow, placement.survey, set(placement.flow.needed())
+    verdicts: dict[ir.Node, Verdict] = {node: ("cpu", reason, None) for node, reason in survey.refusals.items()}
+    for node in survey.supported:
+        verdicts |= dict.fromkeys(placement.members([node]), ("supported", "", None))
+        verdicts[node] = ("supported", _why_not_placed(placement, node, target), None)
+    for number, part in enumerate(placement.parts):
         verdicts |= dict.fromkeys(placement.members(part.nodes), ("approved", "", number))
-    # A DQ goes with its readers, unless one of them is on the CPU.
-    needed = set(flow.needed())
-    for number, part in enumerate(placement.parts.values()):
-        for producer in (
-            flow.producers[name] for unit in part.nodes for name in flow.reads[unit] if name in flow.producers
-        ):
-            if flow.is_a(producer, DEQUANTISE) and producer not in needed:
-                verdicts[producer] = ("approved", "", number)
-    for unit in needed - verdicts.keys() - placement.parts.keys():
-        name = flow.writes[unit][0]
-        if flow.is_a(unit, QUANTISE):
-            verdicts[unit] = ("cpu", "it quantises a value that is on the CPU", None)
-        elif name in flow.outputs or not all(each in placement.groups for each in flow.readers[name]):
-            verdicts[unit] = ("cpu", "its real values are needed on the CPU", None)
+    # What is left only gives an encoding. A DQ goes with its readers, unless one of them is on the CPU.
+    for node in (each for each in reversed(survey.nodes) if each not in verdicts):
+        readers = [each for each in node.outputs[0].consumers() if each in verdicts]
+        if node not in needed:
+            verdicts[node] = verdicts[readers[0]]
+        elif kind(node) == QUANTISE:
+            verdicts[node] = ("cpu", "it quantises a value that is on the CPU", None)
+        elif node.outputs[0].name in flow.outputs or any(verdicts[each][0] == "cpu" for each in readers):
+            verdicts[node] = ("cpu", "its real values are needed on the CPU", None)
         else:
-            verdicts[unit] = ("supported", "", None)
+            verdicts[node] = ("supported", "", None)
     return verdicts
 
 
-def _why_not_placed(placement: Placement, unit: int, target: Target) -> str:
-    if candidate := placement.unapproved.get(unit):
+def _why_not_placed(placement: Placement, node: ir.Node, target: Target) -> str:
+    if candidate := placement.unapproved.get(node):
         return f"{candidate.name} matches, but does not count: {candidate.problem}"
-    if unit in placement.obstacles:
-        candidate, obstacle = placement.obstacles[unit]
+    if node in placement.obstacles:
+        candidate, obstacle = placement.obstacles[node]
         return f"{candidate.name} matches, but {obstacle}"
-    unproven = {node.op for node in placement.groups[unit].nodes}.difference(target.proven_operations)
-    if unproven and target.needs_device_evidence:
-        return f"no bundle matches, and {min(unproven)} is not proven on {target.name}"
+    op = placement.survey.supported[node].nodes[0].op
+    if op not in target.proven_operations and target.needs_device_evidence:
+        return f"no bundle matches, and {op} is not proven on {target.name}"
     return "no bundle matches"
 
 
 def _bundles(placement: Placement) -> Iterator[BundleReport]:
-    counts = Counter(part.candidate for part in placement.parts.values())
+    counts = Counter(part.candidate for part in placement.parts)
     obstacles = dict(placement.obstacles.values())
     matching = {*placement.unapproved.values(), *obstacles}
 
@@ -141,11 +134,12 @@ def _bundles(placement: Placement) -> Iterator[BundleReport]:
         )
 
 
-def _commands(placement: Placement, verdicts: dict[int, Verdict], options: ImportOptions) -> Iterator[str]:
+def _commands(placement: Placement, verdicts: dict[ir.Node, Verdict]) -> Iterator[str]:
     """One for each region of supported nodes that can be a part just as it is, the largest first."""
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", Path(placement.source.name).stem).strip("_")[:40] or "part"
-    free = {unit for unit in placement.groups if verdicts[unit][0] == "supported" and unit not in placement.unapproved}
-    for region in sorted(placement.survey.regions(free), key=lambda region: -region.cost):
-        command = placement.survey.command(region, f"{stem}_{region.units[0]}", options)
-        if command and not placement.obstacle(set(region.units), region.inputs, region.outputs):
+    survey, stem = placement.survey, re.sub(r"[^A-Za-z0-9]+", "_", Path(placement.source.name).stem).strip("_")[:40]
+    free = {node for node in survey.supported if verdicts[node][0] == "supported" and node not in placement.unapproved}
+    indexes = {node: index for index, node in enumerate(survey.nodes)}
+    for region in sorted(survey.regions(free), key=lambda region: -region.cost):
+        command = survey.command(region, f"{stem or 'part'}_{indexes[region.nodes[0]]}")
+        if command and not placement.obstacle(set(region.nodes), region.inputs, region.outputs):
             yield command

@@ -1,9 +1,11 @@
 """Find a graph's nodes among a model's. Each node is hashed in a normal form, which holds no name."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import onnx_ir as ir
 
 from npuseal.graph.model import OMITTED, Graph, Node, Shape, Tensor
 from npuseal.graph.ops import operation_of
@@ -21,17 +23,18 @@ class Step:
 
     digest: str
     values: tuple[str, ...]
-    owner: int = 0  # the model's node that it comes from
+    owner: ir.Node | None  # the model's node that it comes from
 
 
 @dataclass(frozen=True)
 class Match:
-    steps: list[Step]  # the model's
+    nodes: list[ir.Node]  # the model's
     values: dict[str, str]  # the model's name for each of the graph's
 
 
-def spellings(node: Node, tensors: Mapping[str, Tensor], owner: int) -> list[Step]:
+def spellings(graph: Graph, node: Node, owner: ir.Node | None = None) -> list[Step]:
     """The node, and its mirror image if the order of its operands means nothing."""
+    tensors = graph.by_name
     facts = {name: _facts(tensors[name]) for name in node.inputs + node.outputs if name != OMITTED}
     attributes = sorted(_attributes(node, tensors[node.inputs[0]].shape).items())
     steps = []
@@ -80,8 +83,7 @@ def _wiring(graph: Graph) -> object:
 
 class Pattern:
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.steps = [spellings(node, graph.by_name, 0)[0] for node in graph.nodes]
+        self.steps = [spellings(graph, node)[0] for node in graph.nodes]
 
     def route(self, first: Step) -> list[tuple[Step, str | None]]:
         """Every step, each with a value that it shares with an earlier one, if there is any."""
@@ -105,17 +107,14 @@ class Index:
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self._steps: dict[tuple[str, str | None], dict[Step, None]] = defaultdict(dict)
-        self._owned: dict[int, list[Step]] = defaultdict(list)
+        self._owned: dict[ir.Node | None, list[Step]] = defaultdict(list)
         for step in steps:
             self._owned[step.owner].append(step)
             for value in (None, *step.values):
                 self._steps[step.digest, value][step] = None
 
-    def are_free(self, owners: Iterable[int]) -> bool:
-        return all(owner in self._owned for owner in owners)
-
-    def take(self, owners: Iterable[int]) -> None:
-        for step in (step for owner in owners for step in self._owned.pop(owner)):
+    def take(self, owners: Iterable[ir.Node]) -> None:
+        for step in (step for owner in owners for step in self._owned.pop(owner, ())):
             for value in {None, *step.values}:
                 del self._steps[step.digest, value][step]
 
@@ -150,7 +149,7 @@ class Index:
             chosen.append((step, list(new)))
             if len(chosen) == len(route):
                 tries -= len(route)
-                yield Match([step for step, _ in chosen], dict(names))
+                yield Match([step.owner for step, _ in chosen if step.owner], dict(names))
             else:
                 wanted, via = route[len(chosen)]
                 choices.append(iter(self._steps.get((wanted.digest, via and names[via]), ())))

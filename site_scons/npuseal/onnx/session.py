@@ -8,22 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self, get_args
 
+import onnx_ir as ir
 import onnxruntime
 
 from npuseal import runtime
+from npuseal.conformance.original import session_options
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
-from npuseal.frontends import Method
-from npuseal.frontends.onnx.nodes import DEQUANTISE, QUANTISE, UNTRANSLATED, label
 from npuseal.frontends.onnx.source import OnnxModel
+from npuseal.frontends.onnx.values import DEQUANTISE, QUANTISE, UNTRANSLATED, constant_of, kind
 from npuseal.graph.model import Array, Shape
 from npuseal.onnx.audit import Audit, audit
 from npuseal.onnx.candidates import CandidateBundle, load_candidates
-from npuseal.onnx.placement import Placement
-from npuseal.onnx.reading import read
+from npuseal.onnx.placement import Placement, place
 from npuseal.onnx.stages import CpuStage, PartStage, Ran, cut
 from npuseal.project import Project
+from npuseal.quantise import DEFAULT_METHOD, Method
+from npuseal.regions import ImportOptions
 
 Mode = Literal["strict", "hybrid", "cpu", "audit"]
 File = str | os.PathLike[str]
@@ -90,7 +92,7 @@ def open(  # noqa: A001 - as in gzip.open
     device: str = VIRTUAL,
     *,
     calibrate: File | None = None,
-    method: Method = "minmax",
+    method: Method = DEFAULT_METHOD,
     shapes: Mapping[str, Shape] | None = None,
     bundles: Sequence[File] | None = None,
     trust: File | None = None,
@@ -99,7 +101,7 @@ def open(  # noqa: A001 - as in gzip.open
     options: onnxruntime.SessionOptions | None = None,
     project: Project | None = None,
 ) -> Session:
-    """Open a TFLite or ONNX model. `calibrate`, `method` and `shapes` must be those that its parts were imported with.
+    """Open a TFLite or ONNX model. `shapes`, or the samples in `calibrate`, fix any sizes that it leaves open.
 
     `bundles` and `trust` are by default the project's. `timeout` is for one frame of one part, in seconds.
     """
@@ -108,17 +110,19 @@ def open(  # noqa: A001 - as in gzip.open
     project = project or Project.here()
     chip = project.target(target)
     context = ExecutionContext(Settings(device=device, sandbox=sandbox), project.device_records)
-    reading = read(Path(model), Path(calibrate) if calibrate else None, method, shapes or {})
-    source, paths = reading.quantised, None if bundles is None else [Path(each) for each in bundles]
-    placement = Placement(source, load_candidates(project, target, paths, Path(trust) if trust else None))
-    report, options = audit(placement, chip, reading.options), options or _unfused()
+    paths = None if bundles is None else [Path(each) for each in bundles]
+    candidates = load_candidates(project, target, paths, Path(trust) if trust else None)
+    placement = place(
+        Path(model), candidates, ImportOptions(Path(calibrate) if calibrate else None, method, shapes or {})
+    )
+    source, report, options = placement.source, audit(placement, chip), options or session_options()
     if mode != "audit":
         _require_translated(source)
     if mode == "strict":
         _require_all_placed(placement, report)
     stages: list[CpuStage | PartStage] = []
     runners: dict[CandidateBundle, runtime.Session] = {}
-    constants = {name: source.constants[name] for name in source.outputs if name in source.constants}
+    constants = {y: array for y in source.outputs if (array := constant_of(source.value(y))) is not None}
     with contextlib.ExitStack() as closing:
         if placement.parts and mode in {"strict", "hybrid"}:
             for each in list(cut(placement, options)):  # all of ONNX Runtime's first: if it fails, no runner starts
@@ -128,10 +132,9 @@ def open(  # noqa: A001 - as in gzip.open
                 if (candidate := each.candidate) not in runners:
                     runner = runtime.Session(each.verified, mode, context, timeout, carries_state=False)
                     runners[candidate] = closing.enter_context(runner)
-                stages.append(PartStage(each, [label(source.nodes[unit]) for unit in each.nodes], runners[candidate]))
+                stages.append(PartStage(each, source, runners[candidate]))
         elif mode != "audit":  # an ONNX file as it is, so a batch may have any size
-            original = reading.original
-            whole = os.fspath(model) if type(original) is OnnxModel else original.model.SerializeToString()
+            whole = os.fspath(model) if type(source) is OnnxModel else ir.to_proto(source.model).SerializeToString()
             stages.append(CpuStage(whole, source.name, [node.name for node in report.nodes], options))
         return Session(report, mode, source.inputs, source.outputs, constants, stages, runners, closing.pop_all())
 
@@ -145,23 +148,14 @@ def _require_translated(source: OnnxModel) -> None:
 
 def _require_all_placed(placement: Placement, report: Audit) -> None:
     """A bundle takes and gives codes, so the Q of a model's input and the DQ of its output may stay on the CPU."""
-    source, flow = placement.source, placement.flow
-    nodes, problems = report.nodes[len(source.folded) :], []
-    for unit in flow.needed():
-        is_entry = flow.is_a(unit, QUANTISE) and flow.reads[unit][0] in source.inputs
-        is_exit = flow.is_a(unit, DEQUANTISE) and flow.writes[unit][0] in flow.outputs
-        if not (flow.is_part(unit) or is_entry or is_exit) and (node := nodes[unit]).reason:
-            problems.append(f"{node.op} {node.name!r}: {node.reason}")
+    source, flow, problems = placement.source, placement.flow, []
+    for node, verdict in zip(placement.survey.nodes, report.nodes[len(source.folded) :], strict=True):
+        is_entry = kind(node) == QUANTISE and flow.reads[node][0] in source.inputs
+        is_exit = kind(node) == DEQUANTISE and flow.writes[node][0] in source.outputs
+        if verdict.reason and not (is_entry or is_exit):
+            problems.append(f"{verdict.op} {verdict.name!r}: {verdict.reason}")
     if problems or not placement.parts:
         title = f"{source.name}: strict: expected every operation in a bundle that is approved for {report.target}"
         more = [f"and {len(problems) - 20} more"] * (len(problems) > 20)
         hint = f'Use mode="hybrid", or see `npuseal onnx audit {source.name} --target {report.target}`.'
         raise RefusedError("\n".join([title, *problems[:20], *more]), hint)
-
-
-def _unfused() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    # Fused kernels round differently, so a node's result would depend on where the model was cut.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle stages would starve the busy one
-    return options

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import onnx_ir as ir
 import onnxruntime
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from npuseal import runtime
-from npuseal.frontends.onnx.nodes import explaining, label
+from npuseal.conformance.original import as_reals, as_stored
+from npuseal.frontends.onnx.source import OnnxModel
+from npuseal.frontends.onnx.values import explaining, label, names_of, reads_of, shape_of
 from npuseal.graph.model import Array
 from npuseal.onnx.placement import Placed, Placement
 
@@ -41,56 +44,52 @@ class CpuStage:
 
 
 class PartStage:
-    def __init__(self, part: Placed, nodes: list[str], runner: runtime.Session) -> None:
-        self._part, self._nodes, self._runner, self._frames = part, nodes, runner, Counter[str]()
+    def __init__(self, part: Placed, source: OnnxModel, runner: runtime.Session) -> None:
+        self._part, self._source, self._runner, self._frames = part, source, runner, Counter[str]()
 
     def run(self, values: dict[str, Array]) -> None:
-        before = self._runner.counters.npu_frames
-        results = self._runner.run({name: values[codes] for name, codes in self._part.inputs.items()})
-        values |= {codes: results[name] for name, some in self._part.outputs.items() for codes in some}
+        before, tensors = self._runner.counters.npu_frames, self._part.verified.bundle.graph.by_name
+        reals = {name: as_reals(tensors[name], values[x]) for name, x in self._part.inputs.items()}
+        results = self._runner.run({name: tensors[name].quantise(each) for name, each in reals.items()})
+        for name, y in ((name, y) for name, some in self._part.outputs.items() for y in some):
+            stored = as_stored(tensors[name], tensors[name].dequantise(results[name]), self._source.dtype(y))
+            values[y] = stored.reshape(shape_of(self._source.value(y)) or ())
         after = self._runner.counters
         self._frames[after.ran_on if after.ran_on and after.npu_frames > before else "cpu"] += 1
 
     def report(self) -> Ran:
-        return Ran(self._nodes, self._part.candidate.name, dict(self._frames), self._runner.counters.failure)
+        nodes = [label(node) for node in self._part.nodes]
+        return Ran(nodes, self._part.candidate.name, dict(self._frames), self._runner.counters.failure)
 
 
 def cut(placement: Placement, options: onnxruntime.SessionOptions) -> Iterator[CpuStage | Placed]:
-    source, flow = placement.source, placement.flow
-    graph, schedule = source.model.graph, flow.schedule()
-    types = {each.name: each for each in (*graph.value_info, *graph.output, *graph.input) if each.HasField("type")}
-    last_read = {name: place for place, unit in enumerate(schedule) for name in flow.reads[unit]}
+    source, flow, schedule = placement.source, placement.flow, placement.flow.schedule()
+    last_read = {name: index for index, unit in enumerate(schedule) for name in flow.reads[unit]}
     end = 0
-    for is_part, run in itertools.groupby(schedule, flow.is_part):
+    for _, run in itertools.groupby(schedule, lambda unit: isinstance(unit, int)):
         end += len(units := list(run))
-        if is_part:
-            yield from (placement.parts[unit] for unit in units)
+        yield from (placement.parts[unit] for unit in units if isinstance(unit, int))
+        if not (nodes := [unit for unit in units if isinstance(unit, ir.Node)]):
             continue
-        written = [name for unit in units for name in flow.writes[unit]]
+        written = [name for node in nodes for name in flow.writes[node]]
         outputs = [name for name in written if name in flow.outputs or last_read.get(name, 0) >= end]
-        model = _model(placement, units, outputs, types).SerializeToString()
-        yield (stage := CpuStage(model, source.name, [label(flow.nodes[unit]) for unit in units], options))
+        yield (stage := CpuStage(_model(source, nodes, outputs), source.name, [label(n) for n in nodes], options))
         # ONNX cannot infer the types after an operation that only ONNX Runtime knows.
-        for name in stage.types.keys() - types.keys():
+        for name in (each for each in outputs if source.values[each].type is None and each in last_read):
             with explaining(f"{source.name}: {name!r} cannot be passed around a part"):
                 element = stage.types[name].removeprefix("tensor(").removesuffix(")").upper()
-                types[name] = helper.make_tensor_value_info(name, TensorProto.DataType.Value(element), None)
+                source.values[name].dtype = ir.DataType(TensorProto.DataType.Value(element))
 
 
-def _model(
-    placement: Placement, units: Sequence[int], outputs: Sequence[str], types: dict[str, ValueInfoProto]
-) -> ModelProto:
-    whole, flow = placement.source.model, placement.flow
-    written = {name for unit in units for name in flow.writes[unit]}
-    reads = dict.fromkeys(name for unit in units for name in flow.reads[unit] if name not in written)
-    sparse = {each.values.name: each for each in whole.graph.sparse_initializer}
+def _model(source: OnnxModel, nodes: Sequence[ir.Node], outputs: Sequence[str]) -> bytes:
+    written = {name for node in nodes for name in names_of(node.outputs)}
+    reads = dict.fromkeys(source.values[name] for node in nodes for name in reads_of(node) if name not in written)
     graph = helper.make_graph(
-        [flow.nodes[unit] for unit in units],
+        [ir.serde.serialize_node(node) for node in nodes],
         "stage",
-        [types[name] for name in reads if name not in flow.constants and name not in sparse],
+        [ir.serde.serialize_value(x) for x in reads if x.const_value is None],
         [ValueInfoProto(name=name) for name in outputs],
-        [numpy_helper.from_array(flow.constants[name], name) for name in reads if name in flow.constants],
-        sparse_initializer=[sparse[name] for name in reads if name in sparse],
+        [ir.serde.serialize_tensor(ir.tensor(x.const_value.numpy(), name=x.name)) for x in reads if x.const_value],
     )
-    version = max(whole.ir_version, 4)  # before that, constants had to be inputs too
-    return helper.make_model(graph, ir_version=version, opset_imports=whole.opset_import, functions=whole.functions)
+    opsets = [helper.make_opsetid(*each) for each in source.model.opset_imports.items()]
+    return bytes(helper.make_model(graph, ir_version=source.model.ir_version, opset_imports=opsets).SerializeToString())

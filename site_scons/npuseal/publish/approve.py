@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from npuseal import files
 from npuseal.bundle.evidence import Evidence, evidence_folder, require_evidence
 from npuseal.bundle.verify import Verified
+from npuseal.conformance.results import require_accepted
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import evidence_by_hash
 from npuseal.project import Project
@@ -39,13 +40,21 @@ class Signed:
     superseded: Superseded | None
 
 
-def approve(project: Project, bundle: Path, key: str | Path, ask_secret: AskSecret, release: int | None) -> Signed:
+def approve(
+    project: Project,
+    bundle: Path,
+    key: str | Path,
+    ask_secret: AskSecret,
+    release: int | None,
+    accept: Collection[str] = (),
+) -> Signed:
     """Check a bundle and its evidence again, and sign the approval beside it.
 
     `key` is a file, or an address such as env:NAME or hsm:2. Without `release`, the number is that of the approval
     already there, or else 1.
     """
     verified = project.verified(bundle)
+    accepted = require_accepted(f"{bundle} has findings", verified.bundle.results, accept, "--accept {0}")
     logger.info("reading the evidence in %s", evidence_folder(bundle))
     found = evidence_by_hash(evidence_folder(bundle))
     evidence = {digest: each for digest, each in found.items() if each.bundle == verified.bundle.digest}
@@ -56,6 +65,7 @@ def approve(project: Project, bundle: Path, key: str | Path, ask_secret: AskSecr
         earlier = files.read(path, MAX_TEXT_BYTES) if path.exists() else None
         claim = None if earlier is None else unchecked_claim(earlier, str(path))
         approval = Approval.of(verified, release or (claim.release if claim else 1), tuple(sorted(evidence)))
+        approval = replace(approval, accepted=accepted)
         # Later runs add evidence. If what the first key signed is still enough, this key joins it.
         if claim and claim == replace(approval, evidence=claim.evidence) and evidence.keys() >= {*claim.evidence}:
             with contextlib.suppress(RefusedError):

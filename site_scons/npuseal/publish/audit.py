@@ -171,6 +171,10 @@ class Auditor:
                 problems.append(Problem(kind="missing", path=path))
             elif link.target != versions.current:
                 problems.append(Problem(kind="changed", path=path, detail=f"expected a link to {versions.current}"))
+            releases = {a.bundle: a.release for a in prefix.approvals(graph) if not self.trust.is_revoked(a.bundle)}
+            if (newest := max(releases.values(), default=0)) > (release := releases.get(versions.current, newest)):
+                detail = f"who chose release {release} over release {newest}: the record of that is unsigned"
+                found.not_checked.append(NotChecked(graph, detail))
             for digest in dict.fromkeys((*versions.published, versions.current)):
                 found.extend(self.version(record.target, graph, digest, is_current=digest == versions.current))
         return found

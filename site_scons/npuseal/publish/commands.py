@@ -138,10 +138,14 @@ def audit(project: Project, place: Place, trust_file: Path | None = None, sandbo
         return Audit(facts, auditor.everything(record), record)
 
 
-def rollback(project: Project, graph: str, place: Place, trust_file: Path | None = None) -> Rollback:
+def rollback(
+    project: Project, graph: str, place: Place, trust_file: Path | None = None, *, as_recorded: bool = False
+) -> Rollback:
     """Make a graph's previous version current again, if it still passes an audit."""
     with place.open() as image:
-        digest, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(graph)
+        digest, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(
+            graph, as_recorded=as_recorded
+        )
         return Rollback(place.facts(image, is_changed=True), found, digest)
 
 

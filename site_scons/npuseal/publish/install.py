@@ -21,7 +21,7 @@ from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.audit import Auditor, Findings, require_none
 from npuseal.publish.prefix import APPROVAL, InstallPrefix, Record, Versions, earlier_approval, shipped_modes
-from npuseal.trust.approval import Approval, approval_path, require_approved, unchecked_claim
+from npuseal.trust.approval import MAX_RELEASE, Approval, approval_path, require_approved, unchecked_claim
 from npuseal.trust.document import TRUST_FILE, Trust, parse_trust
 from npuseal.trust.envelope import parse_envelope
 
@@ -96,8 +96,10 @@ class Publisher:
             if history[-1:] != (digest,):
                 graphs[name] = Versions(published=tuple(sorted({*published, digest})), history=(*history, digest))
                 own[prefix.path(name, "current")] = NewLink(digest)
-            if own and before and not allow_older:
-                self._refuse_if_older(each.approval, before.current)
+            if own and not allow_older:
+                unrevoked = [a.bundle for a in prefix.approvals(name) if not self.trust.is_revoked(a.bundle)]
+                for other in dict.fromkeys([*history[-1:], *unrevoked]):
+                    self._refuse_if_older(each.approval, other)
             changes, changed = changes | own, changed + [name] * bool(own)
         wanted = {each.approval.graph: each.approval.bundle for each in bundles}
         return changed, self._commit(
@@ -136,11 +138,13 @@ class Publisher:
         current = {name: versions[name].current for name in removed}
         return removed, self._commit(Record(target=record.target, graphs=versions), changes, current)
 
-    def rollback(self, graph: str) -> tuple[str, Findings]:
+    def rollback(self, graph: str, *, as_recorded: bool = False) -> tuple[str, Findings]:
         """Returns the digest that is current again, and what its audit found."""
         record = self.prefix.require_record()
         if len(history := self.prefix.versions(graph).history) < 2:
             raise RefusedError(f"{graph} has no earlier version in this image")
+        if not as_recorded:
+            self._require_next_older(graph, history[-1], history[-2])
         versions = Versions(published=record.graphs[graph].published, history=history[:-1])
         logger.info("rolling %s back to %s", graph, versions.current)
         link = {self.prefix.path(graph, "current"): NewLink(versions.current)}
@@ -148,6 +152,18 @@ class Publisher:
             Record(target=record.target, graphs=record.graphs | {graph: versions}), link, {graph: versions.current}
         )
         return versions.current, found
+
+    def _require_next_older(self, graph: str, current: str, earlier: str) -> None:
+        """The record is unsigned, so the signed release numbers must bear out its order."""
+        releases = {each.bundle: each.release for each in self.prefix.approvals(graph)}
+        if (link := self.image.find(path := self.prefix.path(graph, "current"))) is None or link.target != current:
+            raise RefusedError(f"{path} was changed by hand", "Run `npuseal audit`.")
+        old, new = releases.get(earlier, 0), releases.get(current, MAX_RELEASE)
+        skipped = [n for digest, n in releases.items() if 0 < old < n < new and not self.trust.is_revoked(digest)]
+        if skipped or old > new:
+            found = f"passes over release {max(skipped)}" if skipped else f"is newer than release {new}"
+            hint = "Revoke what is not to be used. Or, if you trust the image's unsigned record, give --as-recorded."
+            raise RefusedError(f"the image's record goes back to release {old} of {graph}, which {found}", hint)
 
     def _record_for(self, bundles: Sequence[Approved], target: str | None) -> Record:
         prefix = self.prefix
@@ -164,6 +180,10 @@ class Publisher:
         if known and target not in {None, known.target}:
             raise RefusedError(f"the image is recorded as {known.target}, not {target}")
         target = known.target if known else target or bundles[0].approval.target
+        installed = (a for graph in self.image.names(prefix.folder) for a in prefix.approvals(graph)) if record else ()
+        if other := next((each for each in installed if each.target != target), None):
+            found = f"the image is recorded as {target}, and its {other.graph} was approved for {other.target}"
+            raise RefusedError(found, "Run `npuseal audit`.")
         for each in bundles:
             if each.approval.target != target:
                 found = f"{each.verified.bundle.source} is for {each.approval.target}, and the image is for {target}"

@@ -1,5 +1,6 @@
 """What is published under one prefix of an image, and the record of it."""
 
+import contextlib
 import posixpath
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -12,6 +13,7 @@ from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.images.tree import NewFile, Tree
 from npuseal.publish import DEFAULT_PREFIX
 from npuseal.schema import Model, Name, Sha256, canonical, parse_json, sha256
+from npuseal.trust.approval import Approval, unchecked_claim
 
 RECORD = "image.json"  # no graph's name has a dot
 APPROVAL = "approval.json"
@@ -78,6 +80,14 @@ class InstallPrefix:
         if graph not in (graphs := self.require_record().graphs):
             raise unknown("published graph", graph, graphs)
         return graphs[graph]
+
+    def approvals(self, graph: str) -> list[Approval]:
+        """What the approval in each of a graph's folders says. The record is unsigned, so it is not asked for them."""
+        entry, found = self.tree.find(self.path(graph)), []
+        for name in self.tree.names(self.path(graph)) if entry and entry.kind == "folder" else ():
+            with contextlib.suppress(RefusedError):  # an audit names it
+                found.append(unchecked_claim(self.tree.read_if_file(self.path(graph, name, APPROVAL)) or b"", name))
+        return found
 
     def record_change(self, record: Record) -> dict[str, NewFile]:
         return {self.path(RECORD): NewFile(canonical(record), 0o444)}

@@ -88,6 +88,8 @@ def _results(review: Review) -> Caveats:
         yield "Results on other inputs", f"Its runs compared {frames} in all."
     if evaluation := review.evaluation:
         quality = f"Its evaluation computed {count(evaluation.samples, 'sample')} on the host, and approval ignores it."
+    elif (source := review.bundle.graph.source) and source.fidelity:
+        quality = f"No task's measure was taken. It is {source.fidelity.describe()}."
     else:
         quality = "No run judges that, and nothing has compared it with an original model."
     yield "The model's quality", quality

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npuseal.analysis.costs import Costs
-from npuseal.analysis.evaluation import Evaluation, decibels
+from npuseal.conformance.evaluation import Evaluation, decibels
 from npuseal.text import count
 
 FILLED = 0.8  # a column's part of its place

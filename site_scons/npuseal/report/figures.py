@@ -10,8 +10,8 @@ from pydantic import Field, ValidationError
 from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import Bundle
 from npuseal.bundle.verify import Verified
+from npuseal.conformance.comparison import errors_in_codes
 from npuseal.execution.readings import SERIES
-from npuseal.graph.comparison import errors_in_codes
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import Type
 from npuseal.policy.report import Result
@@ -131,7 +131,7 @@ def errors(bundle: Bundle) -> Errors | None:
 
 def timings(evidence: Sequence[Evidence]) -> Iterator[Timing]:
     """The last passed bench on each device, hardware first."""
-    last = {(each.ran_on, each.device): each for each in evidence if (each.mode, each.verdict) == ("bench", "pass")}
+    last = {(each.ran_on, each.device): each for each in evidence if each.mode == "bench" and each.measurements}
     for run in sorted(last.values(), key=lambda each: each.ran_on != "device"):
         found = {label: run.measurements.get(f"{key}_us") for key, label in SERIES.items()}
         try:

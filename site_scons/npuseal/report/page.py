@@ -10,8 +10,8 @@ import jinja2
 
 from npuseal import __version__, files
 from npuseal.analysis.costs import costs_of
-from npuseal.analysis.evaluation import decibels
 from npuseal.analysis.tables import short_name
+from npuseal.conformance.evaluation import decibels
 from npuseal.errors import InputError, RefusedError
 from npuseal.project import Project
 from npuseal.report import charts, drawing, figures

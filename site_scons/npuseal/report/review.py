@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from npuseal import files
-from npuseal.analysis.evaluation import Evaluation
 from npuseal.bundle.evidence import Evidence, evidence_folder
 from npuseal.bundle.seal import Bundle, open_bundle
 from npuseal.bundle.verify import Verified, verify
+from npuseal.conformance.evaluation import Evaluation
+from npuseal.conformance.results import require_accepted
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import read_evidence
 from npuseal.project import Project
@@ -85,6 +86,7 @@ def review(project: Project, path: Path) -> Review | Refused:
     own = tuple(each for each in evidence if each.bundle == bundle.digest)
     try:
         grounds, obstacle = approval_grounds(project, verified, own), None
+        require_accepted("It has findings.", bundle.results, (), "--accept {0}")
     except RefusedError as error:
         grounds, obstacle = "", error
     found = [each.measurements for each in own if each.mode == "evaluate"]

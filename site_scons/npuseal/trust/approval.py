@@ -32,6 +32,7 @@ class Approval:
     release: int
     signers: tuple[str, ...] = ()  # the ids of the trusted keys whose signatures were checked
     evidence: tuple[str, ...] = ()  # the hashes of the files of evidence that the approver read
+    accepted: tuple[str, ...] = ()  # the ids of the findings that the approver accepted
 
     @classmethod
     def of(cls, verified: "Verified", release: int, evidence: tuple[str, ...] = ()) -> "Approval":
@@ -62,12 +63,14 @@ class _Manifest(Model):
 
 
 class _Predicate(Model):
-    format: Literal[1, 2] = 1  # 2 adds the evidence. The type's name stays, as users' cosign commands give it.
+    # 2 adds the evidence, and 3 what was accepted. The type's name stays, as users' cosign commands give it.
+    format: Literal[1, 2, 3] = 1
     graph: Name
     target: Name
     policy: Sha256
     release: Annotated[int, Field(strict=True, ge=1, le=MAX_RELEASE)]
     evidence: tuple[Sha256, ...] = ()
+    accepted: tuple[Name, ...] = ()
 
 
 class _Statement(Model):
@@ -85,11 +88,13 @@ def sign(approval: Approval, signer: Signer, earlier: Bytes | None = None) -> by
     """An envelope, which keeps the signatures of `earlier` if they are on the very same statement."""
     subjects = {"bundle": approval.bundle, "manifest.json": approval.manifest}
     predicate = {name: getattr(approval, name) for name in ("graph", "target", "policy", "release")}
+    predicate |= {"format": 2, "evidence": approval.evidence} if approval.evidence else {}
+    predicate |= {"format": 3, "accepted": approval.accepted} if approval.accepted else {}
     statement = {
         "_type": STATEMENT,
         "predicateType": PREDICATE,
         "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items()],
-        "predicate": predicate | ({"format": 2, "evidence": approval.evidence} if approval.evidence else {}),
+        "predicate": predicate,
     }
     envelope = Envelope(canonical(statement), PAYLOAD_TYPE, {})
     if earlier is not None and (signed := parse_envelope(earlier, "the earlier approval")).payload == envelope.payload:
@@ -139,6 +144,8 @@ def require_approved(verified: "Verified", envelope: Bytes, source: str, trust: 
             continue
         if (wanted := getattr(expected, field)) != (found := getattr(approval, field)):
             raise RefusedError(f"{source}: {problem}: expected {wanted}, found {found}", hint)
+    if unsigned := [each for each in bundle.manifest.accepted if each not in approval.accepted]:
+        raise RefusedError(f"{source}: it does not accept the bundle's finding {unsigned[0]}", again.capitalize())
     return approval
 
 

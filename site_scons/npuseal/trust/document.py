@@ -61,6 +61,9 @@ class Trust(Model):
         """The distinct keys: one that is listed twice is here once."""
         return {key.id: key for key in self.keys}
 
+    def is_revoked(self, digest: str) -> bool:
+        return any(each.bundle == digest for each in self.revocations)
+
     def require_not_revoked(self, digest: str, source: str) -> None:
         for revocation in self.revocations:
             if revocation.bundle == digest:
@@ -77,7 +80,7 @@ class Trust(Model):
         return self.model_copy(update={"keys": tuple(each for each in self.keys if each.id != key.id)})
 
     def with_revocation(self, revocation: Revocation) -> "Trust":
-        if any(each.bundle == revocation.bundle for each in self.revocations):
+        if self.is_revoked(revocation.bundle):
             return self
         return self.model_copy(update={"revocations": (*self.revocations, revocation)})
 

@@ -60,6 +60,11 @@ class Profile(Model):
     def cycles(self) -> int:
         return sum(layer.cycles for layer in self.layers)
 
+    @property
+    def is_matched(self) -> bool:
+        """Whether the compiler's log could be joined to the graph's nodes."""
+        return any(layer.nodes for layer in self.layers)
+
     def fits(self, graph: Graph) -> bool:
         return {name for layer in self.layers for name in layer.nodes} <= {node.name for node in graph.nodes}
 

@@ -8,8 +8,7 @@ import numpy as np
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit
 from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, Function, Site, is_plain_copy
 from npuseal.errors import InputError
-from npuseal.graph.comparison import FAR
-from npuseal.graph.model import Array, Arrays, Graph, Node, Tensor
+from npuseal.graph.model import FAR, Array, Arrays, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.graph.oracle import Oracle
 from npuseal.schema import Bytes

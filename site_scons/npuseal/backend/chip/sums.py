@@ -1,9 +1,6 @@
 """Exact sums of products of codes. Every array has a leading axis of frames, and holds whole numbers as floats."""
 
-import itertools
-import math
 from collections.abc import Callable
-from types import EllipsisType
 
 import numpy as np
 
@@ -29,27 +26,10 @@ def weighted(operation: Operation, x: Tensor, weights: Tensor) -> Callable[[Arra
         return lambda codes: centred(codes, x, dtype) @ filters.T
 
     def convolve(codes: Array) -> Array:
-        sums = _convolved(operation, centred(codes, x, dtype).reshape(-1, *x.shape[1:]), filters)
+        sums = operation.evaluate(centred(codes, x, dtype).reshape(-1, *x.shape[1:]), filters)
         return np.moveaxis(sums.reshape(len(codes), -1, *sums.shape[1:]), 2, -1)
 
     return convolve
-
-
-def _convolved(conv: Conv, images: Array, filters: Array) -> Array:
-    kernel, rank = filters.shape[2:], images.ndim - 2
-    windows = conv.windows(images, kernel, conv.dilations)
-    places = windows.shape[2 : 2 + rank]
-    if filters.shape[1] == 1 < conv.group:  # depthwise: too little work for a matrix product to pay
-        taps = filters.reshape(conv.group, -1, *(1,) * rank, *kernel)
-        sums = np.zeros((len(images), *taps.shape[:2], *places), images.dtype)
-        for tap in itertools.product(*map(range, kernel)):
-            place: tuple[EllipsisType | int, ...] = (..., *tap)
-            sums += windows[:, :, None][place] * taps[place]
-    else:
-        columns = np.moveaxis(windows, range(2, 2 + rank), range(-rank, 0))
-        columns = columns.reshape(len(images), conv.group, -1, math.prod(places))
-        sums = filters.reshape(conv.group, len(filters) // conv.group, -1) @ columns
-    return sums.reshape(len(images), -1, *places)
 
 
 def pooled(operation: Operation, codes: Array, x: Tensor) -> tuple[Array, Array]:

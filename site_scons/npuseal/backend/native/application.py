@@ -9,7 +9,7 @@ from npuseal.backend.native.render import render
 from npuseal.backend.table import INSTANCES
 from npuseal.bundle.members import library_name, packages_of
 from npuseal.graph.model import MAX_RANK, Graph, Shape, Tensor
-from npuseal.graph.state import stream_ends
+from npuseal.graph.state import stream_view
 
 HERE = Path(__file__).parent
 INTERFACE_VERSION = 2  # the first had no handles
@@ -23,8 +23,8 @@ class _Port(NamedTuple):
 
 
 def library_header(graph: Graph) -> bytes:
-    ends = stream_ends(graph)
-    frames = {"input": ends.inputs, "output": ends.outputs}
+    view = stream_view(graph)
+    frames = {"input": view.inputs, "output": view.outputs}
     if graph.state:
         frames |= {"whole_input": graph.inputs, "whole_output": graph.outputs}
     return render(

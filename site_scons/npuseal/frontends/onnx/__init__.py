@@ -1,15 +1,22 @@
-"""From ONNX to a graph.
+"""From ONNX to a graph, by translation alone: no value is rounded.
 
-`source` reads a model, and `rewrites` simplify it. `quantiser` gives codes to whatever lacks them. `qdq` then converts
-each node, and `part` joins them.
+`loading` reads a file into onnx-ir, and `simplify` applies the `rewrites`. `convert` then makes a graph's node of each
+of the model's, and `part` joins them.
 """
 
+import logging
+import os
 from importlib.util import find_spec
 
 from npuseal.errors import BlockedError
 
-if _missing := [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]:
+if _missing := [name for name in ("onnx", "onnx_ir", "onnxscript", "onnxruntime") if find_spec(name) is None]:
     raise BlockedError(
         f"ONNX models need the Python package {' and '.join(_missing)}, which npuseal does not install by default",
         "Install the extra: pip install 'npuseal[onnx]'",
     )
+
+# ONNX Runtime reads this as it is imported. Without it, it stores a device id in the user's home and tries the network.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for _library in ("onnx_ir", "onnxscript"):  # they warn of each node that they leave as it is
+    logging.getLogger(_library).setLevel(logging.ERROR)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from npuseal.frontends.onnx.source import OPSET
+from npuseal.frontends.onnx.loading import OPSET
 from npuseal.frontends.tflite.model import Tensor
 from npuseal.graph.model import Array, Shape, UniqueNames
 
@@ -46,7 +46,6 @@ class Builder:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.names = UniqueNames({tensor.name for tensor in tensors})
         self.constants = {tensor.name: tensor.data for tensor in tensors if tensor.data is not None}
-        self.folded: dict[Tensor, Tensor] = {}  # results that turned out to be constants
         self.nodes: list[NodeProto] = []  # of the current operator
         self.label = ""  # the name of the current operator's main node
         self._transposed: dict[tuple[Tensor, Shape], Tensor] = {}
@@ -62,10 +61,6 @@ class Builder:
         name = self.names(name)
         self.constants[name] = array
         return name
-
-    def fold(self, tensor: Tensor, data: Array) -> None:
-        self.folded[tensor] = replace(tensor, data=data)
-        self.constants[tensor.name] = data
 
     def like(self, tensor: Tensor, suffix: str, shape: Shape) -> Tensor:
         """A new computed tensor with the type and quantisation of `tensor`, named after the current operator."""

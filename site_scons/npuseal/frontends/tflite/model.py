@@ -1,8 +1,11 @@
 """A TFLite model as plain values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from npuseal.graph.model import Array, Shape
+from npuseal.graph.model import Array, OpenShape, Shape
+
+NUMPY_TYPES = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
+NUMPY_TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +18,8 @@ class Tensor:
     axis: int = 0
     data: Array | None = None  # of a constant
     unreadable: str = ""  # what kind of tensor it is, if neither its data nor an operator gives its value
+    index: int = -1  # among its subgraph's
+    open_shape: OpenShape = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Options:
     init_subgraph_index: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     kind: str  # such as CONV_2D, or a custom operator's own name
     is_custom: bool
@@ -68,9 +73,13 @@ class Operator:
 
 @dataclass(frozen=True)
 class Model:
-    """The main subgraph. A tensor is written once, before any operator reads it."""
+    """One subgraph of a file. A tensor is written once, before any operator reads it."""
 
     tensors: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     operators: tuple[Operator, ...]
+    index: int
+    source: str  # what messages call the file
+    data: bytes = field(repr=False)
+    signature: str = ""  # the one that it is, if the file has several

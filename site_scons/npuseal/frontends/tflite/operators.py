@@ -21,7 +21,7 @@ from npuseal.frontends.tflite.operands import (
     require_rank,
     unscaled,
 )
-from npuseal.graph.model import Shape
+from npuseal.graph.model import Array, Shape
 
 NCHW = "/nchw"  # follows the name of a convolution's or pool's result, before it is transposed back to NHWC
 TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -134,14 +134,41 @@ def mediapipe_transposed_convolution(builder: Builder, op: Operator) -> None:
     transposed_convolution(builder, replace(op, inputs=(None, weights, x, bias), options=options))
 
 
-def resize(mode: str, builder: Builder, op: Operator) -> None:
+def resize_linear(builder: Builder, op: Operator) -> None:
+    x, y = _resized(op)
+    corners, centres = op.options.align_corners, op.options.half_pixel_centers
+    mode = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
+    sizes = np.array([y.shape[axis] for axis in TO_NCHW], np.int64)
+    _in_nchw(builder, "Resize", [x, None, None, sizes], y, mode="linear", coordinate_transformation_mode=mode)
+
+
+def resize_nearest(builder: Builder, op: Operator) -> None:
+    x, y = _resized(op)
+    rows, columns = (_nearest(op, x.shape[axis], y.shape[axis]) for axis in (1, 2))
+    repeated = (np.arange(x.shape[axis]).repeat(y.shape[axis] // x.shape[axis]) for axis in (1, 2))
+    if all(map(np.array_equal, (rows, columns), repeated)):
+        sizes = np.array([y.shape[axis] for axis in TO_NCHW], np.int64)
+        _in_nchw(builder, "Resize", [x, None, None, sizes], y, mode="nearest")
+        return
+    taller = builder.like(y, "/rows", (*y.shape[:2], *x.shape[2:]))
+    builder.apply("Gather", [x, rows], [taller], is_main=False, axis=1)
+    builder.apply("Gather", [taller, columns], [y], axis=2)
+
+
+def _resized(op: Operator) -> tuple[Tensor, Tensor]:
     x, y = unscaled(op)
     require_rank(4, x, y)
-    corners, centres = op.options.align_corners, op.options.half_pixel_centers
-    places = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
-    rounding = {"nearest_mode": "round_prefer_ceil" if corners or centres else "floor"} if mode == "nearest" else {}
-    sizes = np.array([y.shape[axis] for axis in TO_NCHW], np.int64)
-    _in_nchw(builder, "Resize", [x, None, None, sizes], y, mode=mode, coordinate_transformation_mode=places, **rounding)
+    if (size := integers_of(op, 1, "size", 2)) != list(y.shape[1:3]):
+        raise UnsupportedError(f"the file gives shape {list(y.shape)} to a result of size {size}")
+    return x, y
+
+
+def _nearest(op: Operator, old: int, new: int) -> Array:
+    """Which old index each new one takes. At a tie the last bit decides, so this is in float32, as LiteRT's is."""
+    corners, offset = op.options.align_corners, np.float32(0.5 * op.options.half_pixel_centers)
+    step = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
+    origins = ((np.arange(new, dtype=np.float32) + offset) * step).astype(np.float64)
+    return np.asarray(np.minimum(np.floor(origins + 0.5 * corners), old - 1), np.int64)
 
 
 def blocks(op_type: str, builder: Builder, op: Operator) -> None:
@@ -157,7 +184,13 @@ def pad(builder: Builder, op: Operator) -> None:
     pads = np.array(integers_of(op, 1, "paddings", 2 * len(x.shape)), np.int64).reshape(-1, 2).T.ravel()
     if op.options.mode:
         raise UnsupportedError("only the mode REFLECT is supported")
-    builder.apply("Pad", [x, pads], [y], mode="reflect" if op.kind == "MIRROR_PAD" else "constant")
+    value = None
+    if len(op.inputs) > 2 and (given := op.inputs[2]):
+        if given.data is None or given.data.size != 1:
+            raise UnsupportedError("its value must be one constant")
+        scale, zero_point = (x.scales[0], x.zero_points[0]) if is_quantised(x) else (1, 0)
+        value = np.array((given.data.item() - zero_point) * scale, np.float32)
+    builder.apply("Pad", [x, pads, value], [y], mode="reflect" if op.kind == "MIRROR_PAD" else "constant")
 
 
 def tile(builder: Builder, op: Operator) -> None:
@@ -229,6 +262,13 @@ def batch_matmul(builder: Builder, op: Operator) -> None:
 def binary(op_type: str, builder: Builder, op: Operator) -> None:
     a, b, y = operands_of(op, 0, 1)
     builder.apply(op_type, [a, b], [y], activation=activation_of(op))
+
+
+def extremum(op_type: str, builder: Builder, op: Operator) -> None:
+    """LiteRT compares the codes, whatever their scales say."""
+    unscaled(op, 0)
+    unscaled(op, 1)
+    binary(op_type, builder, op)
 
 
 def unary(op_type: str, builder: Builder, op: Operator) -> None:
@@ -341,17 +381,9 @@ def dequantize(builder: Builder, op: Operator) -> None:
     x, y = _converted(op)
     if is_quantised(y):
         raise UnsupportedError(f"expected a float32 output, found {y.dtype}")
-    if x.data is not None and x.dtype == "float16":
-        builder.fold(y, x.data.astype(np.float32))
-    elif not is_quantised(x):
+    if not is_quantised(x):
         raise UnsupportedError("expected a uint8 or int8 input, found float32")
-    elif x.data is None:
-        builder.convert("DequantizeLinear", x, x.name, y.name, builder.label)
-    else:
-        along = [len(x.scales) if axis == x.axis else 1 for axis in range(len(x.shape))]
-        scales, zero_points = (np.array(each, np.float32).reshape(along) for each in (x.scales, x.zero_points))
-        with np.errstate(over="ignore"):
-            builder.fold(y, np.asarray((x.data - zero_points) * scales))
+    builder.convert("DequantizeLinear", x, x.name, y.name, builder.label)
 
 
 OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
@@ -384,13 +416,14 @@ OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     **dict.fromkeys(BOUNDS, clip),
     **{op.upper(): partial(unary, op) for op in ("Abs", "Elu", "Exp", "Log", "Neg", "Sqrt")},
     **{op.upper(): partial(binary, op) for op in ("Div", "Pow", "PRelu")},
-    "MAXIMUM": partial(binary, "Max"),
-    "MINIMUM": partial(binary, "Min"),
+    "MAXIMUM": partial(extremum, "Max"),
+    "MINIMUM": partial(extremum, "Min"),
     "HARD_SWISH": partial(unary, "HardSwish"),
     "GELU": gelu,
     **{f"REDUCE_{op.upper()}": partial(reduction, f"Reduce{op}") for op in ("Max", "Min")},
     "SUM": partial(reduction, "ReduceSum"),
     "PAD": pad,
+    "PADV2": pad,
     "MIRROR_PAD": pad,
     "TILE": tile,
     "GATHER": gather,
@@ -398,8 +431,8 @@ OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     "UNPACK": unpack,
     "DEPTH_TO_SPACE": partial(blocks, "DepthToSpace"),
     "SPACE_TO_DEPTH": partial(blocks, "SpaceToDepth"),
-    "RESIZE_BILINEAR": partial(resize, "linear"),
-    "RESIZE_NEAREST_NEIGHBOR": partial(resize, "nearest"),
+    "RESIZE_BILINEAR": resize_linear,
+    "RESIZE_NEAREST_NEIGHBOR": resize_nearest,
     "TRANSPOSE_CONV": transposed_convolution,
 }
 CUSTOM_OPERATORS = {"Convolution2DTransposeBias": mediapipe_transposed_convolution}

@@ -10,7 +10,7 @@ import numpy as np
 import tflite
 
 from npuseal.errors import InputError
-from npuseal.frontends.tflite.model import Model, Operator, Options, Tensor
+from npuseal.frontends.tflite.model import NUMPY_TYPES, Model, Operator, Options, Tensor
 from npuseal.graph.model import Array, Shape, UniqueNames
 
 MAX_ENTRIES = 100_000  # in each list: tensors, buffers, operators, one operator's inputs
@@ -20,8 +20,7 @@ MAX_ELEMENTS = 1 << 30
 MAX_GROWTH = 256  # times the file's size
 MAX_BYTES = 1 << 30
 
-NUMPY_TYPES = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
-NUMPY_TYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+DEFAULT_SIGNATURE = "serving_default"
 OPTION_TABLES = {
     "ADD": "AddOptions",
     "AVERAGE_POOL_2D": "Pool2DOptions",
@@ -80,7 +79,7 @@ class _StrictBytes(bytes):
 
 class _Reader:
     def __init__(self, data: bytes, source: str) -> None:
-        self.data, self.source = _StrictBytes(data), source
+        self.original, self.data, self.source = data, _StrictBytes(data), source
         self.place = "header"  # what is being read, for messages
         self.limit = min(MAX_GROWTH * len(data), MAX_BYTES)
         self.used = 0
@@ -129,18 +128,40 @@ class _Reader:
             if operator.kind != "CALL_ONCE":
                 return operator
             index = self.pick(range(root.SubgraphsLength()), operator.options.init_subgraph_index, "subgraph")
-            return replace(operator, body=self.subgraph(root.Subgraphs(index), kinds, buffers).operators)
+            return replace(operator, body=self.subgraph(root, index, kinds, buffers).operators)
 
-        model = self.subgraph(root.Subgraphs(0), kinds, buffers)
+        signature, index = self.signature(root)
+        model = self.subgraph(root, self.pick(range(root.SubgraphsLength()), index, "subgraph"), kinds, buffers)
         self.check_order(model)
-        return replace(model, operators=tuple(map(with_body, model.operators)))
+        return replace(model, operators=tuple(map(with_body, model.operators)), signature=signature)
 
-    def subgraph(self, graph: tflite.SubGraph, kinds: list[tuple[str, bool]], buffers: list[Array]) -> Model:
+    def signature(self, root: tflite.Model) -> tuple[str, int]:
+        """The name of the one to take, if there are several, and the index of its subgraph."""
+        tables = self.each("signature", root.SignatureDefsLength(), root.SignatureDefs)
+        indexes = {self.text(each.SignatureKey()): each.SubgraphIndex() for each in tables}
+        if len(set(indexes.values())) <= 1:
+            return "", next(iter(indexes.values()), 0)
+        if DEFAULT_SIGNATURE not in indexes:
+            hint = f"Convert the one that you want alone, with signature_keys=[NAME], or name it {DEFAULT_SIGNATURE}."
+            raise InputError(f"{self.source}: expected one signature, found {list(indexes)}", hint)
+        return DEFAULT_SIGNATURE, indexes[DEFAULT_SIGNATURE]
+
+    def subgraph(self, root: tflite.Model, number: int, kinds: list[tuple[str, bool]], buffers: list[Array]) -> Model:
+        graph = root.Subgraphs(number)
         inputs = [graph.Inputs(i) for i in self.count(graph.InputsLength(), "input")]
         outputs = [graph.Outputs(i) for i in self.count(graph.OutputsLength(), "output")]
         given = self.each("tensor", graph.TensorsLength(), lambda i: self.text(graph.Tensors(i).Name()))
         names = _unique(given, first={*inputs, *outputs})
-        tensors = self.each("tensor", len(names), lambda i: self.tensor(graph.Tensors(i), names[i], buffers))
+
+        def tensor(index: int) -> Tensor:
+            found = self.tensor(table := graph.Tensors(index), names[index], buffers)
+            signature = (
+                table.ShapeSignatureAsNumpy() if table.ShapeSignatureLength() == len(found.shape) > 0 else found.shape
+            )
+            sizes = tuple(None if given < 0 else size for size, given in zip(found.shape, signature, strict=True))
+            return replace(found, index=index, open_shape=sizes)
+
+        tensors = self.each("tensor", len(names), tensor)
         operators = self.each(
             "operator", graph.OperatorsLength(), lambda i: self.operator(graph.Operators(i), kinds, tensors)
         )
@@ -149,6 +170,9 @@ class _Reader:
             inputs=tuple(self.pick(tensors, index, "tensor") for index in inputs),
             outputs=tuple(self.pick(tensors, index, "tensor") for index in outputs),
             operators=tuple(operators),
+            index=number,
+            source=self.source,
+            data=self.original,
         )
 
     def kind(self, table: tflite.OperatorCode) -> tuple[str, bool]:
@@ -177,10 +201,9 @@ class _Reader:
         buffer = self.pick(buffers, table.Buffer(), "buffer")
         quantisation = table.Quantization()
         if table.IsVariable():
-            scales = (
-                tuple(quantisation.ScaleAsNumpy()[:1].tolist()) if quantisation and quantisation.ScaleLength() else ()
-            )
-            return Tensor(name, dtype, shape, scales, unreadable="variable")
+            if not (quantisation and quantisation.ScaleLength()):
+                return Tensor(name, dtype, shape, unreadable="variable")
+            return Tensor(name, dtype, shape, *self.quantisation(quantisation, shape), unreadable="variable")
         if table.Sparsity() is not None:
             return Tensor(name, dtype, shape, unreadable="sparse")
         if buffer.size and dtype not in NUMPY_TYPES:

@@ -7,31 +7,28 @@ so that an importer can list every refusal, or take a part of the model that has
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from npuseal.frontends.onnx.nodes import UNTRANSLATED
-from npuseal.frontends.onnx.source import OPSET, STATE
+from npuseal.frontends.onnx.loading import OPSET
+from npuseal.frontends.onnx.source import STATE
+from npuseal.frontends.onnx.values import OPERATOR, UNTRANSLATED
 from npuseal.frontends.tflite.builder import Builder, UnsupportedError
 from npuseal.frontends.tflite.indices import INDEX_OPERATORS
-from npuseal.frontends.tflite.model import Operator, Tensor
+from npuseal.frontends.tflite.model import NUMPY_TYPES, Model, Operator, Tensor
 from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
-from npuseal.frontends.tflite.reader import NUMPY_TYPES, read
 from npuseal.frontends.tflite.state import State
 
 Translation = Callable[[Builder, Operator], None]
-OTHER_TYPES = {"string": TensorProto.STRING, "bfloat16": TensorProto.BFLOAT16}
 
 
-def translate(data: bytes, source: str) -> ModelProto:
-    """Translate the bytes of a TFLite file, leaving out the operators that its outputs do not need.
+def translate(model: Model) -> ModelProto:
+    """Leaves out the operators that the outputs do not need.
 
-    Raises InputError, which calls the file `source`, if it is damaged. An unsupported operator raises nothing: its
-    node is in the domain UNTRANSLATED, with the reason in its doc_string unless the operator is unknown.
+    An unsupported operator raises nothing: its node is in the domain UNTRANSLATED, with the reason in its doc_string
+    unless the operator is unknown.
     """
-    model = read(data, source)
     builder, state = Builder(model.tensors), State()
     known = (
         OPERATORS
@@ -45,6 +42,10 @@ def translate(data: bytes, source: str) -> ModelProto:
         }
     )
     translations = [_nodes_of(builder, each, CUSTOM_OPERATORS if each.is_custom else known) for each in model.operators]
+    for operator, nodes in zip(model.operators, translations, strict=True):
+        for node in nodes:
+            name = operator.outputs[0].name if operator.outputs else node.name
+            node.metadata_props.add(key=OPERATOR, value=f"{operator.kind.replace(' ', '_')} {name}")
     pairs = {}
     for variable, first in state.first.items():
         with contextlib.suppress(UnsupportedError):  # then it is an input like any other, and nothing carries it
@@ -82,9 +83,8 @@ def _nodes_of(builder: Builder, operator: Operator, known: Mapping[str, Translat
     if operator.kind not in known:
         return [_untranslated(operator, "it is a custom operator" if operator.is_custom else "")]
     builder.start(operator.outputs[0].name if operator.outputs else "")
-    inputs = tuple(tensor and builder.folded.get(tensor, tensor) for tensor in operator.inputs)
     try:
-        known[operator.kind](builder, replace(operator, inputs=inputs))
+        known[operator.kind](builder, operator)
     except UnsupportedError as error:
         return [_untranslated(operator, str(error))]
     return builder.nodes
@@ -99,8 +99,6 @@ def _untranslated(operator: Operator, reason: str) -> NodeProto:
 
 
 def _value_info(tensor: Tensor) -> ValueInfoProto:
-    if tensor.dtype in NUMPY_TYPES:
-        dtype = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    else:
-        dtype = OTHER_TYPES.get(tensor.dtype, TensorProto.UNDEFINED)
+    is_number = tensor.dtype in NUMPY_TYPES
+    dtype = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype)) if is_number else TensorProto.STRING
     return helper.make_tensor_value_info(tensor.name, dtype, tensor.shape)

@@ -1,14 +1,13 @@
 """A template is a program, and need never end. It is rendered in a child process that has so much time and memory."""
 
-import os
-import pickle
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NoReturn, TypeVar
+from typing import TypeVar
 
 from npuseal.errors import InputError
+from npuseal.forking import in_child
 
 T = TypeVar("T")
 
@@ -19,37 +18,19 @@ HINT = "Look for a loop or a macro that does not end. Keep large constants in .n
 
 def within_budget(work: Callable[[], T], source: str) -> T:
     """`work` may raise InputError."""
-    reading, writing = os.pipe()
-    with os.fdopen(reading, "rb") as results:
-        with os.fdopen(writing, "wb") as stream:
-            if (child := os.fork()) == 0:
-                _child(work, stream, source)
-        try:
-            result: T | InputError = pickle.load(results)  # noqa: S301 - from our own child
-        except (EOFError, pickle.UnpicklingError):
-            result = InputError(f"{source}: it takes over the limit of {CPU_SECONDS} seconds to render", HINT)
-        finally:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-    if isinstance(result, InputError):
-        raise result
-    return result
 
-
-def _child(work: Callable[[], object], stream: BinaryIO, source: str) -> NoReturn:
-    try:
+    def limited() -> Iterator[T]:
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         for limit, most in ((resource.RLIMIT_AS, used + (MEMORY_MIB << 20)), (resource.RLIMIT_CPU, CPU_SECONDS)):
             hard = resource.getrlimit(limit)[1]
             resource.setrlimit(limit, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
         signal.alarm(WALL_SECONDS)
         try:
-            result = work()
-        except InputError as error:
-            result = error
+            yield work()
         except MemoryError:
-            result = InputError(f"{source}: it takes over the limit of {MEMORY_MIB} MiB to render", HINT)
-        pickle.dump(result, stream)
-        stream.flush()
-    finally:
-        os._exit(0)
+            raise InputError(f"{source}: it takes over the limit of {MEMORY_MIB} MiB to render", HINT) from None
+
+    (result,) = in_child(
+        limited, InputError(f"{source}: it takes over the limit of {CPU_SECONDS} seconds to render", HINT)
+    )
+    return result

@@ -81,4 +81,5 @@ class GraphDefinition(Definition):
     nodes: Annotated[tuple[NodeDefinition, ...], Field(max_length=MAX_NODES)]
     outputs: Annotated[tuple[TensorName, ...], as_list, Field(min_length=1)]
     per_channel: Annotated[PerChannel, lower_case] = "shader"
+    source: str | None = None  # a file, with what its import saw
     warnings: Annotated[tuple[str, ...], as_list] = ()

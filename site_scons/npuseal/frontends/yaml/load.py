@@ -5,12 +5,12 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 
 from npuseal import files
+from npuseal.conformance.user_vectors import Vectors, all_vectors
 from npuseal.errors import InputError, unknown
 from npuseal.frontends.yaml.budget import within_budget
 from npuseal.frontends.yaml.parse import parse_graph
 from npuseal.frontends.yaml.render import Reader, Rendered, render
 from npuseal.graph.model import Graph
-from npuseal.graph.user_vectors import Vectors, all_vectors
 from npuseal.project import GRAPH_FILE, Project, files_under
 from npuseal.text import printable, require_name
 

@@ -5,15 +5,17 @@ import graphlib
 
 import numpy as np
 
+from npuseal.conformance.results import Source
+from npuseal.data.arrays import parse_npy
 from npuseal.errors import InputError
 from npuseal.frontends.yaml.definition import ConstantDefinition, ContractDefinition, GraphDefinition
 from npuseal.frontends.yaml.document import Document
 from npuseal.frontends.yaml.render import Reader, Rendered
-from npuseal.graph.arrays import parse_npy
 from npuseal.graph.builder import GraphBuilder
 from npuseal.graph.errors import FieldError, within
 from npuseal.graph.model import Array, Graph, Shape, Tensor
 from npuseal.graph.validate import validate
+from npuseal.schema import parse_json
 from npuseal.schema import validate as validate_fields
 
 
@@ -73,7 +75,16 @@ def _graph(graph_name: str, definition: GraphDefinition, order: list[int], read:
     graph = builder.build(
         definition.outputs, state=definition.state, tolerance=definition.tolerance, pins=definition.pins
     )
-    return graph.replace(per_channel=definition.per_channel, warnings=definition.warnings)
+    source = _source(definition.source, read, graph) if definition.source else None
+    return graph.replace(per_channel=definition.per_channel, warnings=definition.warnings, source=source)
+
+
+def _source(file: str, read: Reader, graph: Graph) -> Source:
+    try:
+        source = parse_json(Source, read(file), file)
+    except InputError as error:
+        raise FieldError("source", error.message, "Import the model again, or delete this line.") from None
+    return source if source.graph in {graph.digest, None} else source.after_editing()
 
 
 def _require_shape(written: Shape | None, actual: Shape) -> None:

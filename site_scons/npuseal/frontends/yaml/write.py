@@ -19,6 +19,7 @@ from npuseal.graph.ops import operation_of
 from npuseal.project import GRAPH_FILE, Project
 from npuseal.text import require_name
 
+SOURCE_FILE = "source.json"
 # What Jinja would act on, and the marks that `render` counts lines by. They occur only inside quoted names.
 TEMPLATE_SYNTAX = re.compile(r"\{(?=[{%#])|[\ue000\ue001]")
 
@@ -50,6 +51,8 @@ def graph_folder_files(graph: Graph) -> dict[str, bytes]:
         file = f"{number:03}-{re.sub(r'[^A-Za-z0-9_.]+', '_', tensor.name)[:60]}.npy"
         np.save(stream := io.BytesIO(), tensor.codes)
         contents[file], constants[_quoted(tensor.name)] = stream.getvalue(), {"file": file, **_tensor(tensor)}
+    if graph.source:
+        contents[SOURCE_FILE] = graph.source.model_dump_json(indent=2).encode() + b"\n"
     definition = {
         "inputs": {_quoted(each.name): _tensor(each) for each in graph.select(graph.inputs)},
         **({"constants": constants} if constants else {}),
@@ -58,6 +61,7 @@ def graph_folder_files(graph: Graph) -> dict[str, bytes]:
         **({"state": {_quoted(x): _quoted(y) for x, y in graph.state}} if graph.state else {}),
         "tolerance": graph.tolerance,
         **({"per_channel": graph.per_channel} if graph.per_channel != "shader" else {}),
+        **({"source": SOURCE_FILE} if graph.source else {}),
         **({"warnings": list(map(_quoted, graph.warnings))} if graph.warnings else {}),
         **({"pins": {name: _quoted(digest) for name, digest in graph.pins.items()}} if graph.pins else {}),
     }

@@ -31,8 +31,8 @@ class Erf(Activation):
     """The error function."""
 
     def evaluate(self, x: Array) -> Array:
-        values, places = np.unique(x, return_inverse=True)
-        return np.array([math.erf(value) for value in values])[places].reshape(x.shape)
+        values, indices = np.unique(x, return_inverse=True)
+        return np.array([math.erf(value) for value in values])[indices].reshape(x.shape)
 
 
 class Sigmoid(Activation):
@@ -58,8 +58,7 @@ class Tanh(Activation):
 class Relu(Activation):
     """max(x, 0)."""
 
-    commutes_with_scale = True
-    is_fusable = True
+    commutes_with_scale = is_clamp = is_fusable = True
 
     def useful_range(self, _: float) -> Range:
         return 0, math.inf
@@ -81,6 +80,7 @@ class LeakyRelu(Activation):
 class Clip(Activation):
     """x held between two real numbers, which are attributes."""
 
+    is_clamp = True
     min: Real = -FLOAT32_MAX
     max: Real = FLOAT32_MAX
 

@@ -1,6 +1,7 @@
 """What the definition of an operation gives, and the rules that several of them share."""
 
 import math
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -36,8 +37,11 @@ class Operation(Model):
         is_elementwise: Each output element depends only on the inputs' elements at its own index.
         is_data_movement: Each output element is one of the inputs' elements, or padding.
         commutes_with_scale: Multiplying a channel of the first input by a positive number does the same to the result.
+        keeps_range: Its results lie within the range of its inputs, and zero.
+        is_clamp: It changes no value inside its `useful_range`, and gives that range's limits for the others.
         is_fusable: The NN and TP engines can apply it to a result on its way out, with no second rounding.
         has_weights: Its second input holds constant weights, and its third any bias.
+        first_bias: From this index on, its inputs are constants that keep 32 bits.
 
     """
 
@@ -46,8 +50,11 @@ class Operation(Model):
     is_elementwise: ClassVar[bool] = False
     is_data_movement: ClassVar[bool] = False
     commutes_with_scale: ClassVar[bool] = False
+    keeps_range: ClassVar[bool] = False
+    is_clamp: ClassVar[bool] = False
     is_fusable: ClassVar[bool] = False
     has_weights: ClassVar[bool] = False
+    first_bias: ClassVar[int] = sys.maxsize
 
     @abstractmethod
     def evaluate(self, *inputs: Any, **_: Any) -> Array | list[Array]:
@@ -98,6 +105,18 @@ class Operation(Model):
         with np.errstate(all="ignore"):  # see `finite`
             results = self.evaluate(*inputs)
         return results if isinstance(results, list) else [results]
+
+
+class DataMovement(Operation):
+    is_data_movement = keeps_range = True
+
+
+class Weighted(Operation):
+    """A layer with constant weights, and perhaps a bias."""
+
+    arity = range(2, 4)
+    has_weights = True
+    first_bias = 2
 
 
 class AlongAxis(Operation):

@@ -9,13 +9,12 @@ from pydantic import Field
 
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import AlongAxis, Count, Integer, Operation, checked_axis, require_one_type
+from npuseal.graph.ops.base import AlongAxis, Count, DataMovement, Integer, checked_axis, require_one_type
 
 
-class Reshape(Operation):
+class Reshape(DataMovement):
     """To the attribute `shape`, where 0 keeps a size and one -1 takes what is left. It keeps the quantisation."""
 
-    is_data_movement = True
     sizes: Annotated[tuple[Annotated[Integer, Field(ge=-1)], ...], Field(alias="shape", min_length=1)]
 
     @classmethod
@@ -43,10 +42,9 @@ class Reshape(Operation):
         return tuple(sizes)
 
 
-class Transpose(Operation):
+class Transpose(DataMovement):
     """Permutes the axes; reverses them if there is no `perm`."""
 
-    is_data_movement = True
     perm: tuple[Integer, ...] = ()
 
     def shape(self, x: Tensor) -> Shape:
@@ -62,10 +60,9 @@ class Transpose(Operation):
         return self.perm or tuple(reversed(range(rank)))
 
 
-class Concat(AlongAxis):
+class Concat(AlongAxis, DataMovement):
     """Joins tensors along one axis."""
 
-    is_data_movement = True
     takes = "2 to 32 tensors"
     arity = range(2, 33)
 
@@ -83,10 +80,9 @@ class Concat(AlongAxis):
         return np.concatenate(inputs, self.axis)
 
 
-class Slice(Operation):
+class Slice(DataMovement):
     """As ONNX's, with its bounds as attributes and positive steps."""
 
-    is_data_movement = True
     starts: tuple[Integer, ...]
     ends: tuple[Integer, ...]
     axes: tuple[Integer, ...] = ()
@@ -113,10 +109,9 @@ class Slice(Operation):
         return [range(size)[cuts.get(axis, slice(None))] for axis, size in enumerate(shape)]
 
 
-class Split(AlongAxis):
+class Split(AlongAxis, DataMovement):
     """Cuts a tensor along one axis into pieces of the sizes in `split`. It has an output for each."""
 
-    is_data_movement = True
     axis: Integer = 0
     split: Annotated[tuple[Annotated[Integer, Field(ge=1)], ...], Field(min_length=2, max_length=32)]
 

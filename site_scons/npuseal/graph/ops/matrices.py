@@ -7,7 +7,7 @@ import numpy as np
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
 from npuseal.graph.ops.activations import sigmoid
-from npuseal.graph.ops.base import Flag, Operation, require_one_type, require_shape, require_weights
+from npuseal.graph.ops.base import Flag, Operation, Weighted, require_one_type, require_shape, require_weights
 
 
 def _matrix(tensor: Tensor) -> tuple[int, int]:
@@ -22,12 +22,10 @@ def _affine(x: Array, weights: Array, bias: Array | None) -> Array:
     return np.asarray(x @ weights.T + (0 if bias is None else bias))
 
 
-class Gemm(Operation):
+class Gemm(Weighted):
     """A fully connected layer: A [N, K] times the constant B, plus C [M]. B may be per-channel int8."""
 
-    has_weights = True
     takes = "A, B and optionally C"
-    arity = range(2, 4)
     transB: Flag = 0  # noqa: N815 - ONNX's name
     transA: Literal[0] = 0  # noqa: N815
     alpha: Literal[1] = 1

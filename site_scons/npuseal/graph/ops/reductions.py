@@ -34,6 +34,8 @@ class Reduction(Operation):
 class ReduceMean(Reduction):
     """The mean along `axes`, or along all of them."""
 
+    keeps_range = True
+
     def reduce(self, x: Array, axes: Shape) -> Array:
         return np.asarray(x.mean(axes))
 
@@ -48,12 +50,16 @@ class ReduceSum(Reduction):
 class ReduceMax(Reduction):
     """The greatest value along `axes`, or along all of them."""
 
+    keeps_range = True
+
     def reduce(self, x: Array, axes: Shape) -> Array:
         return np.asarray(x.max(axes))
 
 
 class ReduceMin(Reduction):
     """The least value along `axes`, or along all of them."""
+
+    keeps_range = True
 
     def reduce(self, x: Array, axes: Shape) -> Array:
         return np.asarray(x.min(axes))
@@ -90,6 +96,7 @@ class LayerNormalization(Operation):
 
     takes = "X, Scale and optionally B"
     arity = range(2, 4)
+    first_bias = 1
     axis: Integer = -1
     epsilon: Real = float(np.float32(1e-5))
 

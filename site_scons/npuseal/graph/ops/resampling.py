@@ -7,7 +7,7 @@ from pydantic import Field
 
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import AlongAxis, Count, Integer, Operation, Real, checked_axis
+from npuseal.graph.ops.base import AlongAxis, Count, DataMovement, Integer, Operation, Real, checked_axis
 
 
 def _require_count(name: str, values: tuple[int, ...], count: int) -> None:
@@ -21,13 +21,13 @@ def _image(x: Tensor) -> Shape:
     return x.shape
 
 
-class Pad(Operation):
+class Pad(DataMovement):
     """`pads` has the amounts before each axis, then those after. `mode` is `constant`, `reflect` or `edge`."""
 
-    is_data_movement = True
     pads: tuple[Annotated[Integer, Field(ge=0)], ...]
     mode: Literal["constant", "reflect", "edge"] = "constant"
     constant_value: Real = 0.0
+    keeps_range = False  # its value may lie outside
 
     def shape(self, x: Tensor) -> Shape:
         _require_count("pads", self.pads, 2 * len(x.shape))
@@ -52,10 +52,9 @@ class Pad(Operation):
         return list(zip(self.pads[:rank], self.pads[rank:], strict=True))
 
 
-class Tile(Operation):
+class Tile(DataMovement):
     """Repeats the whole tensor along each axis."""
 
-    is_data_movement = True
     repeats: tuple[Count, ...]
 
     def shape(self, x: Tensor) -> Shape:
@@ -66,10 +65,9 @@ class Tile(Operation):
         return np.tile(x, self.repeats)
 
 
-class Gather(AlongAxis):
-    """Takes the places `indices`, which are an attribute, along one axis."""
+class Gather(AlongAxis, DataMovement):
+    """Takes the indices `indices`, which are an attribute, along one axis."""
 
-    is_data_movement = True
     axis: Integer = 0
     indices: Annotated[tuple[Integer, ...], Field(min_length=1)]
 
@@ -77,17 +75,16 @@ class Gather(AlongAxis):
         axis = checked_axis(self.axis, x.shape)
         if not -x.shape[axis] <= min(self.indices) <= max(self.indices) < x.shape[axis]:
             found = f"{min(self.indices)} to {max(self.indices)}"
-            raise FieldError("attributes.indices", f"expected places among {x.shape[axis]}, found {found}")
+            raise FieldError("attributes.indices", f"expected indices among {x.shape[axis]}, found {found}")
         return (*x.shape[:axis], len(self.indices), *x.shape[axis + 1 :])
 
     def evaluate(self, x: Array) -> Array:
         return x.take(self.indices, self.axis)
 
 
-class DepthToSpace(Operation):
+class DepthToSpace(DataMovement):
     """Spreads channels over blocks of height and width. `mode` is `DCR`, or `CRD` as in PyTorch's PixelShuffle."""
 
-    is_data_movement = True
     blocksize: Count
     mode: Literal["DCR", "CRD"] = "DCR"
 
@@ -106,10 +103,9 @@ class DepthToSpace(Operation):
         return blocks.reshape(batch, -1, height * size, width * size)
 
 
-class SpaceToDepth(Operation):
+class SpaceToDepth(DataMovement):
     """Gathers blocks of height and width into channels: the reverse of DepthToSpace's `DCR`."""
 
-    is_data_movement = True
     blocksize: Count
 
     def shape(self, x: Tensor) -> Shape:
@@ -130,7 +126,7 @@ class Resize(Operation):
     For `linear`, `coordinate_transformation_mode` is `half_pixel`, `align_corners` or `asymmetric`.
     """
 
-    commutes_with_scale = True
+    commutes_with_scale = keeps_range = True
     sizes: tuple[Count, Count]
     mode: Literal["nearest", "linear"] = "nearest"
     coordinate_transformation_mode: Literal["half_pixel", "align_corners", "asymmetric"] = "half_pixel"
@@ -151,12 +147,12 @@ class Resize(Operation):
         return x
 
     def _interpolated(self, x: Array, axis: int, new: int) -> Array:
-        old, places = x.shape[axis], np.arange(new, dtype=np.float64)
+        old, indices = x.shape[axis], np.arange(new, dtype=np.float64)
         if self.coordinate_transformation_mode == "align_corners":
-            places *= (old - 1) / max(new - 1, 1)
+            indices *= (old - 1) / max(new - 1, 1)
         else:
             half = 0.5 * (self.coordinate_transformation_mode == "half_pixel")
-            places = np.clip((places + half) * old / new - half, 0, old - 1)
-        low = places.astype(int)
-        share = (places - low).reshape(-1, *(1,) * (x.ndim - 1 - axis))
+            indices = np.clip((indices + half) * old / new - half, 0, old - 1)
+        low = indices.astype(int)
+        share = (indices - low).reshape(-1, *(1,) * (x.ndim - 1 - axis))
         return np.asarray(x.take(low, axis) * (1 - share) + x.take(np.minimum(low + 1, old - 1), axis) * share)

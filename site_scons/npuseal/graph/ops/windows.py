@@ -9,7 +9,7 @@ from pydantic import Field
 
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Shape, Tensor
-from npuseal.graph.ops.base import Count, Flag, Operation, require_one_type, require_shape, require_weights
+from npuseal.graph.ops.base import Count, Flag, Operation, Weighted, require_one_type, require_shape, require_weights
 
 Padding = Annotated[int, Field(strict=True, ge=0, le=0xFFFF)]
 
@@ -29,7 +29,7 @@ class Window(Operation):
     strides: tuple[Count, ...] = ()
     pads: tuple[Padding, ...] = ()  # all the beginnings, then all the ends
 
-    def places(self, x: Tensor, kernel: Shape, dilations: Shape = ()) -> Shape:
+    def output_sizes(self, x: Tensor, kernel: Shape, dilations: Shape = ()) -> Shape:
         """How many windows fit along each spatial axis."""
         rank = len(sizes := _spatial(x))
         given = {"kernel_shape": kernel, "strides": self.strides, "dilations": dilations, "pads": self.pads}
@@ -47,10 +47,10 @@ class Window(Operation):
         return tuple((n - k) // s + 1 for n, k, s in zip(padded, reach, self.strides or (1,) * rank, strict=True))
 
     def windows(self, x: Array, kernel: Shape, dilations: Shape = (), fill: float = 0) -> Array:
-        """A view of shape [N, C, *places, *kernel]."""
+        """A view of shape [N, C, *output_sizes, *kernel]."""
         rank = len(kernel)
         strides, dilations = self.strides or (1,) * rank, dilations or (1,) * rank
-        padded = np.pad(x, [(0, 0), (0, 0), *self.padding(rank)], constant_values=fill)
+        padded = np.pad(x, [(0, 0), (0, 0), *self.padding(rank)], constant_values=fill) if any(self.pads) else x
         reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
         view = sliding_window_view(padded, reach, axis=tuple(range(2, 2 + rank)))
         return view[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
@@ -61,12 +61,10 @@ class Window(Operation):
         return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
-class Conv(Window):
+class Conv(Window, Weighted):
     """1-D or 2-D. W may be per-channel int8. Groups of several channels cost as much as one group would."""
 
-    has_weights = True
     takes = "X, W and optionally B"
-    arity = range(2, 4)
     dilations: tuple[Count, ...] = ()
     group: Count = 1
     kernel_shape: tuple[Count, ...] = ()
@@ -77,7 +75,7 @@ class Conv(Window):
         kernel = self.kernel_shape or ((1,) * rank + weights.shape)[-rank:]
         require_shape(weights, (filters, channels // self.group, *kernel))
         require_shape(bias, (filters,))
-        return (x.shape[0], filters, *self.places(x, kernel, self.dilations))
+        return (x.shape[0], filters, *self.output_sizes(x, kernel, self.dilations))
 
     def check_types(self, output: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> None:
         require_one_type([x, output])
@@ -87,20 +85,30 @@ class Conv(Window):
         return output.size * math.prod(weights.shape[1:])
 
     def evaluate(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        windows = self.windows(x, weights.shape[2:], self.dilations)
-        places = windows.shape[2 : x.ndim]
-        patches = windows.reshape(len(x), self.group, -1, math.prod(places), math.prod(weights.shape[2:]))
-        filters = weights.reshape(self.group, len(weights) // self.group, weights.shape[1], -1)
-        sums = np.einsum("ngcpk,gfck->ngfp", patches, filters, optimize=True).reshape(len(x), -1, *places)
-        return np.asarray(sums if bias is None else sums + bias.reshape(-1, *(1,) * len(places)))
+        kernel, rank = weights.shape[2:], x.ndim - 2
+        windows = self.windows(x, kernel, self.dilations)
+        sizes = windows.shape[2 : x.ndim]
+        if weights.shape[1] == 1 < self.group:  # depthwise: too little work for a matrix product to pay
+            taps = weights.reshape(self.group, -1, *(1,) * rank, *kernel)
+            sums = np.zeros((len(x), *taps.shape[:2], *sizes), np.result_type(x, weights))
+            for tap in np.ndindex(*kernel):
+                sums += windows[:, :, None][..., *tap] * taps[..., *tap]
+        else:
+            sums = weights.reshape(self.group, len(weights) // self.group, -1) @ self.columns(x, kernel)
+        sums = sums.reshape(len(x), -1, *sizes)
+        return sums if bias is None else np.asarray(sums + bias.reshape(-1, *(1,) * rank))
+
+    def columns(self, x: Array, kernel: Shape) -> Array:
+        """[N, groups, the values that one filter meets, the windows]."""
+        windows = self.windows(x, kernel, self.dilations)
+        columns = np.moveaxis(windows, range(2, x.ndim), range(-len(kernel), 0))
+        return columns.reshape(len(x), self.group, -1, math.prod(windows.shape[2 : x.ndim]))
 
 
-class ConvTranspose(Window):
+class ConvTranspose(Window, Weighted):
     """1-D or 2-D. W is [C, M / group, ...]; with one group it may be per-channel int8 along M."""
 
-    has_weights = True
     takes = "X, W and optionally B"
-    arity = range(2, 4)
     dilations: tuple[Count, ...] = ()
     group: Count = 1
     kernel_shape: tuple[Count, ...] = ()
@@ -128,7 +136,7 @@ class ConvTranspose(Window):
         return max(output.size, x.size * math.prod(weights.shape[1:]))
 
     def kept(self, sizes: Shape, kernel: Shape) -> list[range]:
-        """Along each axis, the places of the whole result that the output has."""
+        """Along each axis, the indices of the whole result that the output has."""
         rank = len(sizes)
         strides, dilations = (each or (1,) * rank for each in (self.strides, self.dilations))
         axes = zip(
@@ -145,18 +153,18 @@ class ConvTranspose(Window):
         for tap in np.ndindex(*kernel):
             spread = np.einsum("ngcp,gcf->ngfp", inputs, np.stack(filters)[(..., *tap)])
             steps = zip(tap, sizes, self.strides or (1,) * rank, self.dilations or (1,) * rank, strict=True)
-            places = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in steps)
-            result[:, :, *places] += spread.reshape(len(x), -1, *sizes)
+            indices = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in steps)
+            result[:, :, *indices] += spread.reshape(len(x), -1, *sizes)
         result = result[:, :, *(slice(each.start, each.stop) for each in kept)]
         return result if bias is None else result + bias.reshape(-1, *(1,) * rank)
 
 
 class Pool(Window):
-    commutes_with_scale = True
+    commutes_with_scale = keeps_range = True
     kernel_shape: Annotated[tuple[Count, ...], Field(min_length=1)]
 
     def shape(self, x: Tensor) -> Shape:
-        return (*x.shape[:2], *self.places(x, self.kernel_shape))
+        return (*x.shape[:2], *self.output_sizes(x, self.kernel_shape))
 
     def cost(self, output: Tensor, _: Tensor) -> int:
         return output.size * math.prod(self.kernel_shape)
@@ -190,7 +198,7 @@ class AveragePool(Pool):
 class GlobalAveragePool(Operation):
     """The mean of each channel, over one or two spatial axes."""
 
-    commutes_with_scale = True
+    commutes_with_scale = keeps_range = True
 
     def shape(self, x: Tensor) -> Shape:
         return x.shape[:2] + (1,) * len(_spatial(x))

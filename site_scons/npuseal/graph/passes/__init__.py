@@ -1,4 +1,4 @@
-"""Rewrites of a graph. Each keeps its ends and every code of its results, and running them again changes nothing."""
+"""Rewrites of a graph, which keep its inputs, its outputs and every code of those. A second run changes nothing."""
 
 import logging
 from collections.abc import Callable
@@ -26,6 +26,11 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     fold_axes,
     merge_reshapes,
 )
+
+
+def tidy(graph: Graph) -> Graph:
+    """Those passes that bring layers together, for a graph that has yet to be quantised."""
+    return merge_reshapes(cancel_transposes(merge_reshapes(expand_transposed_convolutions(graph))))
 
 
 def run_passes(graph: Graph) -> Graph:

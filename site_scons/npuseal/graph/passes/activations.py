@@ -17,11 +17,11 @@ def remove_redundant_activations(graph: Graph) -> Graph:
 
 
 def _changes_nothing(graph: Graph, node: Node) -> bool:
-    if node.op not in {"Relu", "Clip", "Requantize"}:
+    if not (operation_of(node).is_clamp or node.op == "Requantize"):
         return False
     x, y = graph.select(node.inputs + node.outputs)
     if x.is_float or x.encoding != y.encoding:
         return False
-    codes = np.arange(256, dtype=np.uint8).view(x.dtype)
+    codes = np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1)
     (reals,) = operation_of(node).results([x.dequantise(codes)])
     return np.array_equal(y.quantise(reals), codes)

@@ -43,7 +43,7 @@ class Rewriter:
         return node if node and node.op == op else None
 
     def merge(self, result: str, source: str) -> bool:
-        """Let one tensor stand for two of equal codes. It cannot be done if both are ends of the graph."""
+        """Let one tensor stand for two of equal codes. It cannot be done if both are inputs or outputs."""
         source = self._resolved(source)
         if result not in self.graph.outputs:
             self._aliases[result] = source

@@ -1,0 +1,95 @@
+"""Link 1: each operator of the graph must compute what the model's own runtime does.
+
+Each is tried on the values that it really got in that runtime, so rounding does not add up, and a wrong translation
+shows at its own operator.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from npuseal.conformance.original import Original
+from npuseal.conformance.results import Exact, Result, Unjudged, Within, Wrong
+from npuseal.errors import InputError
+from npuseal.findings import UNJUDGED_TRANSLATION, WRONG_TRANSLATION
+from npuseal.frontends.onnx.part import Part
+from npuseal.frontends.onnx.values import Operator
+from npuseal.graph.model import Array, Arrays, Graph, Tensor
+from npuseal.graph.ops import operation_of
+from npuseal.text import count
+
+CODES = 2.0  # half a code of rounding, and what a runtime's integer kernels add to it
+RELATIVE = 2.0**-10  # of a float tensor's largest value
+
+
+@dataclass(frozen=True)
+class _Distance:
+    """Of one tensor from the runtime's, as a share of what is allowed."""
+
+    tensor: Tensor
+    operators: tuple[Operator, ...]  # all since the last tensors that were compared
+    share: float
+    is_equal: bool
+
+
+def judge_translation(original: Original, part: Part, frames: Sequence[Arrays]) -> Result:
+    graph, runtime = part.graph, original.runtime
+    try:
+        runs = list(original.stream(frames, graph.by_name))
+    except InputError as error:
+        return Unjudged(why=error.message.removeprefix(f"{original.file.source.name}: "), finding=UNJUDGED_TRANSLATION)
+    distances: list[_Distance] = []
+    for values, following in zip(runs, [*runs[1:], {}], strict=True):
+        # A runtime that carries its own state shows what it carried only in the next frame.
+        carried = {y: following[x] for x, y in graph.state if x in following and y not in values}
+        distances += _distances(part, values | carried)
+    if wrong := next((each for each in distances if not each.share <= 1), None):
+        names = " and ".join(f"{kind} {name!r}" for kind, name in wrong.operators[-3:])
+        amount = (
+            f"{wrong.share * RELATIVE:.2%} of its largest"
+            if wrong.tensor.is_float
+            else f"{wrong.share * CODES:.0f} codes"
+        )
+        found = "another class than" if wrong.tensor.is_index else f"values up to {amount} from those of"
+        return Wrong(where=f"on the same inputs, {names} gives {found} {runtime}", finding=WRONG_TRANSLATION)
+    operators = count(len({operator for each in distances for operator in each.operators}), "operator")
+    if any(each.tensor.is_float for each in distances):
+        detail = f"each of {operators} is within {RELATIVE:.1%} of {runtime}, on the values that it got there"
+        return Within(bound=RELATIVE, unit="relative", detail=detail)
+    if all(each.is_equal for each in distances):
+        return Exact(detail=f"each of {operators} gives the codes that {runtime} does")
+    detail = f"each of {operators} is within {CODES:.0f} codes of {runtime}, on the values that it got there"
+    return Within(bound=CODES, unit="codes", detail=detail)
+
+
+def _distances(part: Part, theirs: Arrays) -> Iterator[_Distance]:
+    graph: Graph = part.graph
+    reals = {x: theirs[x] for x in graph.inputs} | {x.name: x.dequantise(x.codes) for x in graph.constants}
+    pending: dict[str, tuple[Operator, ...]] = {}
+    for node in graph.nodes:
+        operation = operation_of(node)
+        operands, x = [*map(reals.get, node.inputs)], reals[node.inputs[0]]
+        operators = (
+            *dict.fromkeys([*(each for x in node.inputs for each in pending.get(x, ())), part.operators[node.name]]),
+        )
+        for y, ours in zip(graph.select(node.outputs), operation.results(operands), strict=True):
+            if y.name not in theirs:
+                reals[y.name], pending[y.name] = np.clip(ours, *y.span), operators
+                continue
+            reals[y.name] = np.clip(np.nan_to_num(theirs[y.name]), *y.span)
+            is_compared = np.isfinite(theirs[y.name]) & operation.is_defined(*operands)
+            ours = np.where(is_compared, ours, reals[y.name])  # noqa: PLW2901
+            distance = operation.distance(y, ours, reals[y.name], x)
+            share = float(distance.max()) / _allowed(y, ours, x)
+            yield _Distance(
+                y, operators, share, not y.is_float and np.array_equal(y.quantise(ours), y.quantise(reals[y.name]))
+            )
+
+
+def _allowed(y: Tensor, ours: Array, x: Array) -> float:
+    """In codes of `y`. A float may also have the rounding of an input `x` that is far larger than it."""
+    if not y.is_float:
+        return CODES
+    peak = max(np.abs(ours).max(), RELATIVE * min(np.abs(x).max(), 1e6), 2**-10)
+    return float(RELATIVE * peak / y.resolution(ours))

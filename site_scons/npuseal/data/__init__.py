@@ -1,0 +1,1 @@
+"""The user's data: arrays, pictures and sound, with their labels."""
