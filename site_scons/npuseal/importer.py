@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 TRIED_FRAMES = 3  # for the translation
 VECTORS = 4  # of the samples
 HOW_TO_ACCEPT = "accept={0}, or for `npuseal import`, --accept {0}"
-GIVE_SAMPLES = "Give samples of its inputs to quantise it with: --calibrate DATA, or for scons, calibrate=DATA."
+GIVE_SAMPLES = "Give samples of its inputs to quantise it with: --calibrate DATA.npz, or for scons, calibrate=DATA.npz."
 File = str | os.PathLike[str]
 
 

@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 
+import bundles
 from cases import conv
 from npuseal import Project, runtime
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.vendor import WrongResultsError
 from npuseal.graph.oracle import Oracle
+from npuseal.trust.approval import approval_path, unchecked_claim
 from projects import Folder
 from sketches import Sketch, simulate
 from tflite_files import litert, random_inputs, small_classifier
@@ -98,9 +100,12 @@ def test_a_network_with_no_rules_is_checked_in_pieces_and_needs_no_tolerance(pro
     sketch = Sketch("float16")
     x = sketch.node("Tanh", sketch.node("Erf", sketch.input(400)))
     write(project, "halves", sketch, sketch.node("Sigmoid", x))
-    assert "for 3 nodes ('t1', 't2', 't3'); 2 inner tensors compared too" in project.scons("graph=halves").stdout
+    summary = project.scons("graph=halves").stdout
+    assert "for 3 nodes with no rule ('t1', 't2', 't3'); 2 inner tensors compared too" in summary
+    assert "compared with the vendor's own results, which were checked in pieces: 0 of" in summary
     assert "passed" in project.npuseal("run", project.bundle("halves"), "qualify").stdout
-    assert "NOT JUDGED" in project.npuseal("run", project.bundle("halves"), "stream", "--frames", "3").stdout
+    evidence = json.loads(project.npuseal("run", project.bundle("halves"), "stream", "--frames", "3", "--json").stdout)
+    assert (evidence["verdict"], evidence["summary"]["stream"][:10]) == ("unjudged", "NOT JUDGED")
 
 
 def test_a_refusal_of_the_vendors_names_the_node_and_gives_the_reason(project):
@@ -113,14 +118,25 @@ def test_a_refusal_of_the_vendors_names_the_node_and_gives_the_reason(project):
     assert "support" in errors
 
 
-def test_vectors_that_a_constant_runner_would_pass_are_a_sealed_warning(project):
+def test_vectors_that_a_constant_runner_would_pass_are_a_finding_that_builder_and_approver_must_accept(project):
     sketch = Sketch()
     x = sketch.node("Clip", sketch.node("Tanh", sketch.input(300)), min=5, max=5.5)
     write(project, "flat", sketch, x)
-    summary = project.scons("graph=flat").stdout
-    assert "1 inner tensor compared too" in summary
-    for printed in (summary, project.npuseal("verify", project.bundle("flat")).stdout):
-        assert "warning   every vector has the same expected outputs" in printed
+    assert "constant-outputs: every vector has the same outputs" in project.scons("graph=flat", status=1).stderr
+    bundle = project.bundle("flat")
+    assert not bundle.exists()
+    assert "--accept constant-outputs" in project.scons("graph=flat", "accept=constant-outputs,lost-output").stdout
+    verified = json.loads(project.npuseal("verify", bundle, "--json").stdout)
+    assert [each["result"] for each in verified["links"]] == ["exact", "exact", "within", "unjudged"]
+    assert verified["manifest"]["accepted"] == ["constant-outputs"]
+    assert json.loads(project.npuseal("run", bundle, "qualify", "--json").stdout)["verdict"] == "unjudged"
+    with pytest.raises(RefusedError, match="constant-outputs, which was not accepted"):
+        bundles.verified(bundles.resealed(bundle.read_bytes(), accepted=()))
+    project.npuseal("keygen", "--out", "k")
+    assert "--accept constant-outputs" in project.npuseal("approve", bundle, "--key", "k.key", status=1).stderr
+    signed = project.npuseal("approve", bundle, "--key", "k.key", "--accept", "constant-outputs", "--json")
+    assert json.loads(signed.stdout)["accepted"] == ["constant-outputs"]
+    assert unchecked_claim(approval_path(bundle).read_bytes(), "a").accepted == ("constant-outputs",)
 
 
 def test_arithmetic_that_strays_beyond_its_bound_is_refused(context):
@@ -146,7 +162,7 @@ def test_a_fault_that_taps_cure_is_found_by_halving_the_graph(context, monkeypat
 @pytest.mark.slow
 def test_per_channel_convolutions_get_a_warning_and_a_way_to_the_nn_engine(project):
     project.write("m.tflite", data := small_classifier(axis=0))
-    assert "warning   1 convolution fell from the NN engine" in project.scons("model=m.tflite").stdout
+    assert "  1 convolution fell from the NN engine" in project.scons("model=m.tflite").stdout
     assert "warning" not in project.scons("model=m.tflite", "per_channel=nn").stdout
     bundle = Project(project.root).verified(project.bundle("m")).bundle
     assert (bundle.graph.per_channel, bundle.profile.on_shaders(bundle.graph)) == ("nn", [])

@@ -96,14 +96,12 @@ def test_a_line_cannot_drive_the_terminal(capsys):
 def test_after_a_calibration_each_line_is_still_logged_once(project):
     script = """
 import logging
-from models import small_cnn
-from npuseal.frontends.onnx.calibration import calibrate
-from npuseal.frontends.onnx.source import OnnxModel
+from models import imported, small_cnn
 from npuseal.startup import configure_logging
 
 configure_logging(1)
 model, samples = small_cnn()
-calibrate(OnnxModel(model, "m.onnx"), [{"image": each} for each in samples])
+imported(model, samples={"image": samples})
 logging.getLogger("npuseal.test").info("afterwards")
 """
     result = project.run(sys.executable, "-c", script, env={"PYTHONPATH": os.pathsep.join(sys.path)})

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from npuseal.devices.cluster import checked
+from npuseal.devices.cluster import checked, require_authenticated
 from npuseal.errors import RefusedError
 from npuseal.sandbox import Outcome
 from npuseal.schema import sha256
@@ -99,9 +99,9 @@ def test_two_workers_give_the_local_digest_and_get_each_input_once(project, buil
         newer.write("site_scons/npuseal/more.py", "")
         assert "a worker has another npuseal" in cluster.scons(newer, "graph=erf_mask", status=3).stderr
         wrong = cluster.run(
-            project, sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=9", "cluster=x", status=3
+            project, sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=9", "cluster=localhost:9", status=3
         )
-        assert "cluster=x" in wrong.stderr
+        assert "cluster=localhost:9" in wrong.stderr
 
 
 @pytest.mark.slow
@@ -132,3 +132,27 @@ def test_a_result_must_have_the_hash_that_came_with_it():
     assert checked((Outcome(0, b"", b""), digests, {sha256(b"frames"): b"frames"}), "w").stdout == b"frames"
     with pytest.raises(RefusedError, match="the worker w returned a stdout that does not have the hash"):
         checked((Outcome(0, b"", b""), digests, {sha256(b"frames"): b"framez"}), "w")
+
+
+@pytest.mark.parametrize(
+    "address", ["tcp://192.0.2.1:8786", "farm:8786", "tcp://127.0.0.1.example:1", "ws://localhost:1"]
+)
+def test_only_tls_may_leave_this_machine(address):
+    for safe in ("tls://farm:8786", "localhost:8786", "tcp://[::1]:8786", ADDRESS):
+        require_authenticated(safe)
+    with pytest.raises(RefusedError, match="expected tls:// or a loopback address"):
+        require_authenticated(address)
+
+
+@pytest.mark.slow
+def test_a_worker_that_never_answers_meets_a_deadline(project, tmp_path):
+    hang = tmp_path / "hang.py"
+    hang.write_text("import time, npuseal.devices.cluster as c\nc.identity = lambda: time.sleep(600)\n")
+    project.write(
+        "SConstruct",
+        "import npuseal.devices.cluster as c\nc.SPARE_SECONDS = 1\n" + (project / "SConstruct").read_text(),
+    )
+    with started(tmp_path, f"--preload {hang}") as cluster:
+        assert (
+            "gave no answer in 6 s" in cluster.scons(project, "graph=erf_mask", "limit.wall_seconds=5", status=3).stderr
+        )

@@ -44,8 +44,8 @@ def assert_close(found, expected, codes=1):
         assert np.abs(found.astype(int) - expected).max() <= codes
 
 
-def assert_agrees(data):
-    model, inputs = translated(data, is_resolved=True), random_inputs(data)
+def assert_agrees(data, **options):
+    model, inputs = translated(data, **options), random_inputs(data)
     assert refusals(model) == []
     for found, expected in zip(run(model, inputs), litert(data, inputs), strict=True):
         assert len(np.unique(expected)) > min(expected.size // 4, 8), "the outputs are too alike to show a mistake"
@@ -232,6 +232,7 @@ CASES = {
     **{kind: reduced(kind) for kind in ("REDUCE_MAX", "REDUCE_MIN", "MEAN")},
     "SUM": reduced("SUM", 1 / 4),
     "PAD": partial(simple, kind="PAD", **PADDED),
+    "PADV2": lambda net: simple(net, "PADV2", PADDED["result"], [*PADDED["settings"], net.constant([1])]),
     "MIRROR_PAD": partial(simple, kind="MIRROR_PAD", mode=0, **PADDED),
     "TILE": partial(simple, kind="TILE", result=(2, 9, 8, 12), settings=[[2, 1, 1, 3]]),
     "GATHER": partial(simple, kind="GATHER", result=(1, 3, 8, 4), settings=[[7, 0, 7]], axis=1),
@@ -269,7 +270,7 @@ def in_litert(name, dtype):
     ("name", "dtype"), [(n, t) for n in CASES for t in ("int8", "uint8", "float32") if in_litert(n, t)]
 )
 def test_an_operator_agrees_with_litert(name, dtype):
-    assert_agrees(file_of(CASES[name], dtype))
+    assert_agrees(file_of(CASES[name], dtype), is_resolved=name == "reshape computed")
 
 
 def test_every_operator_has_a_case():
@@ -278,7 +279,6 @@ def test_every_operator_has_a_case():
     assert {kind for kind in OPERATORS if getattr(schema.BuiltinOperator, kind) not in codes} == {
         "QUANTIZE",
         "DEQUANTIZE",
-        "PADV2",  # test_translation.py has these three's
     }
 
 
@@ -305,7 +305,9 @@ def test_dequantised_weights_are_float_constants(dtype, scale):
     net = TfliteNet("float32")
     weights = net.op("DEQUANTIZE", [net.constant((2, 3, 3, 4), scale, dtype=dtype, axis=1)], net.tensor((2, 3, 3, 4)))
     inputs = [net.input(IMAGE), weights, net.constant([2])]
-    model = assert_agrees(net.file(net.op("CONV_2D", inputs, net.tensor((1, 9, 8, 2)), strideH=1, strideW=1)))
+    model = assert_agrees(
+        net.file(net.op("CONV_2D", inputs, net.tensor((1, 9, 8, 2)), strideH=1, strideW=1)), is_resolved=True
+    )
     assert [node.op_type for node in model.graph.node] == ["Transpose", "Conv", "Transpose"]
 
 

@@ -18,7 +18,7 @@ from bundles import DEFAULTS
 from cases import CASES
 from models import Net, around, computed_shape, conv, imported, model_of, run
 from npuseal import runtime
-from npuseal.conformance.original import session_options
+from npuseal.conformance.original import as_reals, session_options
 from npuseal.errors import InputError, RefusedError
 from npuseal.frontends.models import ModelFile
 from npuseal.frontends.onnx.source import OnnxModel
@@ -212,7 +212,9 @@ def assert_computes_the_same(placement, model, inputs):
         if isinstance(stage, CpuStage):
             stage.run(values)
         else:
-            results = Oracle(stage.candidate.graph)({name: values[codes] for name, codes in stage.inputs.items()})
+            graph = stage.candidate.graph
+            reals = {name: as_reals(graph.by_name[name], values[x]) for name, x in stage.inputs.items()}
+            results = Oracle(graph)({name: graph.by_name[name].quantise(each) for name, each in reals.items()})
             values |= {codes: results[name] for name, some in stage.outputs.items() for codes in some}
     np.testing.assert_array_equal([values[each.name] for each in model.graph.output], run(model, inputs))
 

@@ -7,6 +7,7 @@ from graphs import graph_from
 from npuseal.backend.native.programs import SOURCES, ProgramBuilder
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
+from npuseal.targets.runtimes import OPENVX
 
 SIM, GRAPH, NBG = DEFAULTS.target("sim"), graph_from(), b"only its hash matters"
 KINDS = ("run", "library")
@@ -27,7 +28,7 @@ def failures(context):
                     return super().fixed_object(part)
                 return self._compile_once("edited", text.replace(old, new).encode(), "-c")
 
-        builder = Edited(files.cross, files.interface, SIM, files.root / "lib64" / name)
+        builder = Edited(files.cross, files.interface, SIM, OPENVX, files.root / "lib64" / name)
         binary = (builder.runner if kind == "run" else builder.library)(GRAPH, NBG).binary
         report = check(DEFAULTS.policy(f"{kind}-openvx"), Subject(parse_elf(binary, "b"), SIM, GRAPH, NBG))
         failed = (result for result in report.results if result.failed)

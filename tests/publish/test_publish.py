@@ -99,6 +99,42 @@ def test_publish_again_upgrade_and_roll_back(shop, built, make_image, kind):
     assert state(shop, image) == ({"erf_mask": 1, "other": 1}, [])
 
 
+def forge(image, change):
+    """Edit the image's record, which nobody signed."""
+    record = json.loads((path := image / PREFIX / "image.json").read_text())
+    change(record)
+    path.unlink()
+    path.write_text(json.dumps(record))
+
+
+def test_an_edited_record_lets_no_older_release_in(shop, make_image):
+    put(shop, image := make_image(), NEW, OTHER)
+    forge(image, lambda record: record["graphs"].pop("erf_mask"))
+    with pytest.raises(RefusedError, match="at release 2 in the image, and this is 1"):
+        put(shop, image, OLD)
+
+
+def test_a_rollback_follows_the_signed_releases_and_an_audit_says_what_is_unsigned(shop, make_image):
+    put(shop, image := make_image(), OLD)
+    put(shop, image, NEW)
+    forge(image, lambda record: record["graphs"]["erf_mask"]["history"].reverse())
+    with pytest.raises(RefusedError, match="current was changed by hand"):
+        rollback(shop, image)
+    forge(image, lambda record: record["graphs"]["erf_mask"]["history"].reverse())
+    put(shop, image, OLD, allow_older=True)
+    assert "who chose release 1 over release 2" in shop.npuseal("audit", image).stdout
+    with pytest.raises(RefusedError, match="goes back to release 2 of erf_mask, which is newer than release 1"):
+        rollback(shop, image)
+    assert shop.digest() in shop.npuseal("rollback", "erf_mask", "--image", image, "--as-recorded").stdout
+
+
+def test_an_edited_target_is_seen_in_the_signed_approvals(shop, make_image):
+    put(shop, image := make_image(), OTHER)
+    forge(image, lambda record: record.update(target="a311d"))
+    with pytest.raises(RefusedError, match="recorded as a311d, and its other was approved for sim"):
+        put(shop, image, NEW)
+
+
 def test_what_ships_is_read_only_and_cannot_compile(shop, built, make_image):
     image = make_image()
     put(shop, image, NEW)

@@ -231,7 +231,7 @@ def test_errors_within_the_tolerance_are_counted(erf, tab):
     claim = bundle.manifest.qualification.model_copy(update=found)
     erf.write("b.tar", resealed(data, files, qualification=claim))
     tab.open(report(erf))
-    assert "That every node is exact. It was held to the ideal result, within a bound" in tab.text("#unproven")
+    assert "That every node is exact. It was held to the ideal result for 1 node" in tab.text("#unproven")
     assert "1 inner tensor compared too" in tab.text("#against")
     assert "an error of 3 codes in every value. The largest seen is 3." in tab.text("#unproven")
     assert tab.texts("#histogram tbody td:not(:last-child)") == ["0", "2,884", "1", "1", "2 to 3", "1"]

@@ -10,7 +10,7 @@ from approvals import APPROVAL, approved, as_windows_saves, p256_files, trusted
 from bundles import flipped, resealed
 from images import call, system
 from npuseal.bundle.evidence import Evidence
-from npuseal.bundle.manifest import Qualification
+from npuseal.conformance.links import Qualification
 from npuseal.errors import RefusedError
 from npuseal.execution.evidence import write_evidence
 from npuseal.schema import sha256
@@ -63,7 +63,7 @@ def test_another_approval_is_moved_aside_and_never_lost(cli, project, data):
 
     cli("approve b.tar --key ann.key")
     moves("--release 2", "as release 1")
-    project.write("b.tar", resealed(data, {"vectors/inputs.bin": lambda codes: flipped(codes, 0)}))
+    project.write("b.tar", resealed(data, warnings=("another",)))
     moves("", "earlier build")
     project.edit("policy/run.toml", '"dup",', '"dup", "pipe",')
     moves("", "another policy")

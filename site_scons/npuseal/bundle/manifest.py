@@ -91,7 +91,7 @@ class Manifest(Claims):
             "imported": "elsewhere, and imported; npuseal did not see it happen",
         }
         interface = f"against an interface library with {RUNTIMES[self.runtime].title}'s symbols"
-        links = {"interface": interface, "sdk": "against the sealed SDK"}
+        linked = {"interface": interface, "sdk": "against the sealed SDK"}
         accepted = [f"{id_}: {FINDINGS[id_].meaning}" if id_ in FINDINGS else id_ for id_ in self.accepted]
         carried, nbg = self.qualification.state_frames, self.nbg
         container = f"from the vendor's {self.repack.original_version:#010x}" if self.repack else ""
@@ -99,7 +99,9 @@ class Manifest(Claims):
             "NBG": f"version {nbg.version:#010x}, product {nbg.product:#x}, sha256 {nbg.sha256[:16]}",
             "compiled": origins[self.origin],
             **({"repacked": f"{container}; once relocated, both give the NPU the same bytes"} if container else {}),
-            "linked": links[self.linked_against] if self.runtime == "timvx" else f"{interface}; it runs without TIM-VX",
+            "linked": linked[self.linked_against]
+            if self.runtime == "timvx"
+            else f"{interface}; it runs without TIM-VX",
             "run": self.qualification.describe(),
             **({"which": STAND_INS[self.qualification.nbg]} if self.qualification.nbg in STAND_INS else {}),
             **({"state": f"carried rightly through a stream of {carried} frames"} if carried else {}),

@@ -11,7 +11,7 @@ from npuseal.errors import InputError
 from npuseal.frontends.models import read_model
 from npuseal.frontends.onnx.convert import origin, tensor_of
 from npuseal.frontends.onnx.source import OnnxModel
-from npuseal.frontends.onnx.values import kind, reads_of
+from npuseal.frontends.onnx.values import UNTRANSLATED, dtype_of, kind, reads_of
 from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Graph, Tensor
 from npuseal.graph.ops import operation_of
@@ -36,7 +36,10 @@ def original_of(path: Path, graph: Graph, inner: Iterable[str]) -> tuple[Origina
     # Calibration may have split one pair of state into several, which it numbers.
     pairs = (pair if pair[0] in source.values else [name.rpartition("/")[0] for name in pair] for pair in graph.state)
     source.add_state({x: y for x, y in pairs if x in source.inputs and x not in source.state})
-    read = {name for node in source.nodes_for(view.outputs, view.inputs) for name in reads_of(node)}
+    nodes = source.nodes_for(view.outputs, view.inputs)
+    for node in (each for each in nodes if each.domain == UNTRANSLATED):
+        raise InputError(f"{path}: npuseal cannot run its {node.op_type}", SAME_MODEL)
+    read = {name for node in nodes for name in reads_of(node)}
     inputs = (*view.inputs, *(x for x in source.state if x in read))
     if more := [x for x in source.inputs if x in read and x not in inputs]:
         raise InputError(f"{path}: it also needs the inputs {more}, which the bundle lacks", SAME_MODEL)
@@ -56,7 +59,9 @@ def original_of(path: Path, graph: Graph, inner: Iterable[str]) -> tuple[Origina
 
 
 def _tensor(value: ir.Value) -> Tensor:
-    return tensor_of(value).model_copy(update={"name": value.name})
+    if (tensor := tensor_of(value)).is_float and dtype_of(value) != "float32":
+        raise FieldError("", f"expected floats, or codes with a scale, found {dtype_of(value)} without one")
+    return tensor.model_copy(update={"name": value.name})
 
 
 def _inner(source: OnnxModel, graph: Graph, name: str) -> ir.Value | None:

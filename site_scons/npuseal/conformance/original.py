@@ -1,5 +1,6 @@
 """The user's own file, unconverted, in its own runtime: LiteRT for TFLite, and ONNX Runtime for ONNX."""
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -110,6 +111,20 @@ class Original:
             values |= {x: results[y] for x, y in state.items()}
 
 
+def _without_saturation(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> onnx.NodeProto:
+    """On a processor without VNNI, ONNX Runtime's products of uint8 and int8 saturate. Those of two uint8s do not."""
+    if node.op_type not in {"QLinearConv", "QLinearMatMul", "QGemm"} or not constants.keys() >= {*node.input[2:6]}:
+        return node
+    if [constants[name].data_type for name in node.input[2:4]] != [onnx.TensorProto.UINT8, onnx.TensorProto.INT8]:
+        return node
+    node = copy.deepcopy(node)
+    for index in (3, 5):  # the weights and their zero point
+        codes = onnx.numpy_helper.to_array(constants[node.input[index]]).view(np.uint8) ^ np.uint8(128)
+        node.input[index] += "/npuseal.uint8"
+        constants[node.input[index]] = onnx.numpy_helper.from_array(np.asarray(codes), node.input[index])
+    return node
+
+
 def _cut(model: onnx.ModelProto, inputs: Mapping[str, str], outputs: Sequence[str]) -> onnx.ModelProto:
     """Keep only the nodes that `outputs` need, as the rest may be impossible to run. `inputs` has their types."""
 
@@ -122,6 +137,7 @@ def _cut(model: onnx.ModelProto, inputs: Mapping[str, str], outputs: Sequence[st
             needed.update(reads(node))
             nodes.append(node)
     constants = {each.name: each for each in whole.initializer if each.name in needed}
+    nodes = [_without_saturation(node, constants) for node in nodes]
     types = {x: onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for x, dtype in inputs.items()}
     types |= {x.name: x.type.tensor_type.elem_type for x in whole.input if x.name in needed and x.name not in constants}
     fed = [onnx.helper.make_tensor_value_info(x, dtype, None) for x, dtype in types.items()]

@@ -80,16 +80,16 @@ def _distances(part: Part, theirs: Arrays) -> Iterator[_Distance]:
             reals[y.name] = np.clip(np.nan_to_num(theirs[y.name]), *y.span)
             is_compared = np.isfinite(theirs[y.name]) & operation.is_defined(*operands)
             ours = np.where(is_compared, ours, reals[y.name])  # noqa: PLW2901
-            distance = operation.distance(y, ours, reals[y.name], x)
-            share = float(distance.max()) / _allowed(y, ours, x)
+            distance = operation.distance(y, reals[y.name], ours, x)
+            share = float(distance.max()) / _allowed(y, reals[y.name], x)
             yield _Distance(
                 y, operators, share, not y.is_float and np.array_equal(y.quantise(ours), y.quantise(reals[y.name]))
             )
 
 
-def _allowed(y: Tensor, ours: Array, x: Array) -> float:
+def _allowed(y: Tensor, reals: Array, x: Array) -> float:
     """In codes of `y`. A float may also have the rounding of an input `x` that is far larger than it."""
     if not y.is_float:
         return CODES
-    peak = max(np.abs(ours).max(), RELATIVE * min(np.abs(x).max(), 1e6), 2**-10)
-    return float(RELATIVE * peak / y.resolution(ours))
+    peak = max(np.abs(reals).max(), RELATIVE * min(np.abs(x).max(), 1e6), 2**-10)
+    return float(RELATIVE * peak / y.resolution(reals))

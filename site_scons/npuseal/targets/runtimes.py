@@ -33,5 +33,5 @@ class Runtime:
 
 
 TIMVX = Runtime("TIM-VX", "vx", ("libtim-vx.so",), "", "", "libtim-vx.so")
-OPENVX = Runtime("OpenVX", "openvx", ("libOpenVX.so", "libOpenVX.so.1"), "-openvx", "openvx_", "libOpenVX.so.1")
+OPENVX = Runtime("OpenVX", "openvx", ("libOpenVX.so.1", "libOpenVX.so"), "-openvx", "openvx_", "libOpenVX.so.1")
 RUNTIMES: dict[RuntimeName, Runtime] = {"timvx": TIMVX, "openvx": OPENVX}

@@ -50,7 +50,9 @@ def reads_of(node: ir.Node) -> list[str]:
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items()}
+    return {
+        key: list(each.value) if isinstance(each.value, tuple) else each.value for key, each in node.attributes.items()
+    }
 
 
 def input_at(node: ir.Node, index: int) -> Value:
