@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class NpusealError(Exception):
@@ -50,6 +51,12 @@ class BlockedError(NpusealError):
 
 def to_npuseal_error(failure: NpusealError | OSError) -> NpusealError:
     return failure if isinstance(failure, NpusealError) else InputError(str(failure))
+
+
+def require_extra(extra: str, what: str, *modules: str) -> None:
+    if missing := " and ".join(name for name in modules if find_spec(name) is None):
+        found = f"{what} need the Python package {missing}, which npuseal does not install by default"
+        raise BlockedError(found, f"Install the extra: pip install 'npuseal[{extra}]'")
 
 
 def require_uncompressed(data: bytes | memoryview, source: str, expected: str) -> None:

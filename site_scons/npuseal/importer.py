@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,20 +11,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npuseal.conformance.quantisation import judge_quantisation, judge_samples
+from npuseal.conformance.quantisation import Stream, judge_quantisation, judge_samples
 from npuseal.conformance.results import Source, Unjudged, require_accepted
 from npuseal.data.arrays import format_npz
+from npuseal.data.folders import Data, load_preprocess, open_data
 from npuseal.data.noise import noise
-from npuseal.data.samples import ArrayFile, Input, Samples
+from npuseal.data.samples import Input, Samples
 from npuseal.errors import InputError, RefusedError
+from npuseal.execution.settings import Settings
 from npuseal.findings import GUESSED_RANGE, parse_findings
 from npuseal.frontends.models import ModelFile, read_model
 from npuseal.graph.model import Arrays, Graph, PerChannel, Shape
 from npuseal.graph.state import stream_view
 from npuseal.graph.validate import validate
-from npuseal.quantise import Method, quantiser
+from npuseal.project import Project
+from npuseal.quantise import DEFAULT_BUDGET, DEFAULT_METHOD, Method, quantiser
 from npuseal.quantise.encodings import lacking, spread
-from npuseal.quantise.per_channel import with_one_scale
+from npuseal.quantise.pixels import Pixels
 from npuseal.quantise.ranges import known_ranges
 from npuseal.quantise.state import with_state_values
 from npuseal.text import count, require_name
@@ -32,13 +36,14 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from npuseal.conformance.original import Original
+    from npuseal.conformance.probes import Prober
 
 logger = logging.getLogger(__name__)
 
 TRIED_FRAMES = 3  # for the translation
 VECTORS = 4  # of the samples
 HOW_TO_ACCEPT = "accept={0}, or for `npuseal import`, --accept {0}"
-GIVE_SAMPLES = "Give samples of its inputs to quantise it with: --calibrate DATA.npz, or for scons, calibrate=DATA.npz."
+GIVE_SAMPLES = "Give samples of its inputs, in a folder or a .npz file: --calibrate DATA, or for scons, calibrate=DATA."
 File = str | os.PathLike[str]
 
 
@@ -82,7 +87,13 @@ def import_model(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     calibrate: File | None = None,
-    method: Method = "minmax",
+    preprocess: File | None = None,
+    takes_pixels: bool = False,
+    method: Method = DEFAULT_METHOD,
+    budget: float = DEFAULT_BUDGET,
+    target: str = "sim",
+    project: Project | None = None,
+    settings: Settings | None = None,
     shapes: Mapping[str, Shape] | None = None,
     state: Mapping[str, str] | None = None,
     tolerance: int = 0,
@@ -97,8 +108,14 @@ def import_model(
         name: The graph's name.
         inputs: Names of the model's tensors to start at, in order. By default, its inputs.
         outputs: Names of the model's tensors to end at, in order. By default, its outputs.
-        calibrate: For a float model, a .npz or .npy file with samples of each input.
-        method: How to quantise it: `minmax`, `percentile`, which resists outliers, or `float16`.
+        calibrate: Samples of its inputs: a .npz or .npy file, or a folder of pictures or WAV files.
+        preprocess: How a picture becomes the input: a preset's name, or a TOML file.
+        takes_pixels: Whether the graph is to take RGB bytes, and normalise them itself.
+        method: How to quantise it: `search`, or at one width by `minmax`, `percentile` or `float16`.
+        budget: The most cycles that the search may spend, as a multiple of those of the graph in 8 bits.
+        target: The chip whose cycles and arithmetic the search goes by.
+        project: Where that target is defined. By default, the current folder's.
+        settings: What isolates the vendor's compiler, which the search runs.
         shapes: For an input whose sizes the model leaves open, its shape. By default, that of its samples.
         state: For an input of a streaming model, the output that feeds it. A TFLite model's own state is found.
         tolerance: The graph's tolerance, in codes.
@@ -116,7 +133,10 @@ def import_model(
 
     """
     require_name(name, "a graph's name")
-    accepted, data = parse_findings(accept), ArrayFile(Path(calibrate)) if calibrate else None
+    accepted, how = parse_findings(accept), load_preprocess(preprocess) if preprocess else None
+    if takes_pixels and not how:
+        raise InputError("input=pixels needs to know the model's normalisation", "Give preprocess= or --preprocess.")
+    data = open_data(Path(calibrate), how) if calibrate else None
     file = read_model(Path(path), shapes, [*inputs, *outputs], data.shapes if data else lambda _: {})
     from npuseal.conformance.original import Original
     from npuseal.conformance.translation import judge_translation
@@ -127,25 +147,36 @@ def import_model(
     try:
         part = take_part(file.source, name, inputs, outputs)
     except DoesNotFitError as error:
-        options = ImportOptions(Path(calibrate) if calibrate else None, method, shapes or {})
+        options = ImportOptions(
+            Path(calibrate) if calibrate else None, method, shapes or {}, os.fspath(preprocess or "")
+        )
         raise RefusedError(error.message, offer_largest_part(file.source, name, options, inputs, outputs)) from None
     original, subject = Original(file, part.graph), f"{path} cannot be taken as it is"
     samples = samples_for(original, data) if data else None
-    _require_ranges(str(path), part.graph, has_samples=bool(samples))
+    _require_ranges(str(path), part.graph, method if samples else None)
     translation = judge_translation(original, part, _frames_to_try(part.graph, samples))
     results = [*judge_samples(samples, samples.names, lacking(part.graph))] if samples else []
     require_accepted(subject, [translation, *results], accepted, HOW_TO_ACCEPT)
 
+    translated, outputs = part.graph, stream_view(part.graph).outputs
+    is_runnable = not isinstance(translation, Unjudged) and original.counterparts.keys() >= {*outputs}
+    stream: Stream = partial(original.stream, names=outputs)
+    pixels = Pixels(translated, how) if how and (takes_pixels or not how.sample_rate) else None  # it must fit
+    if pixels and takes_pixels:
+        translated, samples, stream = pixels.graph, samples and samples.map(pixels.from_model), pixels.feeding(stream)
+
     logger.info("quantising %s", path)
     try:
-        quantised = quantiser.calibrate(part.graph, samples, method) if samples else quantiser.complete(part.graph)
+        with tempfile.TemporaryDirectory(prefix="npuseal-") as logs:
+            chip = partial(_chip, project, settings, target, Path(logs))
+            quantised = quantiser.quantise(translated, samples, method, chip, budget, per_channel)
     except RefusedError as error:
         raise RefusedError(f"{path}: {error.message}", error.hint) from None
-    graph = with_one_scale(quantised.graph).replace(per_channel="nn") if per_channel == "nn" else quantised.graph
-    validate(graph := file.source.with_own_names(graph).replace(tolerance=tolerance))
-    is_runnable = not isinstance(translation, Unjudged)
-    stream = partial(original.stream, names=stream_view(graph).outputs) if is_runnable else None
-    measured, verdicts = judge_quantisation(part.graph, graph, samples, stream)
+    graph = quantised.graph.replace(per_channel=per_channel or "shader", tolerance=tolerance)
+    validate(graph := file.source.with_own_names(graph))
+    measured, verdicts = judge_quantisation(
+        translated, graph, quantised.held_out or samples, stream if is_runnable else None, quantised.arithmetic
+    )
     if guessed := quantised.guessed:
         why = f"the range of {count(len(guessed), 'tensor')}, such as {guessed[0]!r}, could only be guessed from noise"
         verdicts.append(Unjudged(why=why, finding=GUESSED_RANGE))
@@ -158,9 +189,12 @@ def import_model(
         samples=data.sha256 if data else None,
         graph=graph.digest,
         float_inputs=tuple(x for x in stream_view(graph).inputs if x in floats and not graph.by_name[x].is_float),
+        preprocess=how.for_pixels if how and takes_pixels else how,
+        folded=pixels.folded if pixels and takes_pixels else None,
         translation=translation,
         quantisation=(*results, *verdicts),
-        fidelity=measured if is_runnable else None,
+        fidelity=measured.model_copy(update={"are_held_out": bool(quantised.held_out)}) if is_runnable else None,
+        choices=quantised.choices,
         accepted=accepted,
     )
     notes = [*file.source.notes, *quantised.notes, *_changed_types(file, graph)]
@@ -170,9 +204,16 @@ def import_model(
     return Imported(graph.replace(source=source), notes, QuantisedModel(graph, floats), vectors, unsealed)
 
 
-def samples_for(original: "Original", data: ArrayFile) -> Samples:
+def _chip(project: Project | None, settings: Settings | None, target: str, logs: Path) -> "Prober":
+    from npuseal.conformance.probes import Prober
+
+    return Prober.for_estimates(project or Project.here(), settings or Settings(), target, logs)
+
+
+def samples_for(original: "Original", data: Data) -> Samples:
     """Real inputs of a part, from samples of the whole model's."""
-    from npuseal.conformance.original import as_reals
+    from npuseal.conformance.original import as_reals, as_stored
+    from npuseal.frontends.onnx.convert import tensor_of
     from npuseal.frontends.onnx.values import is_used
 
     source, graph = original.file.source, original.graph
@@ -185,15 +226,18 @@ def samples_for(original: "Original", data: ArrayFile) -> Samples:
     names = {x: original.counterparts[x] for x in graph.inputs if x in samples[0] or x not in source.state}
     if not is_whole:
         fed = [x for x in wanted if x in samples[0] or (x in source.state and original.runtime != "LiteRT")]
-        values = list(original.run(fed, set(names.values()), samples))
+        ends = {x: tensor_of(source.value(x)) for x in samples[0] if wanted[x].dtype != samples[0][x].dtype}
+        given = (s | {x: as_stored(ends[x], s[x], wanted[x].dtype) for x in ends} for s in map(dict, samples))
+        values = list(original.run(fed, set(names.values()), given))
         samples = replace(samples, read=values.__getitem__)
     return samples.map(lambda sample: {x: as_reals(graph.by_name[x], sample[theirs]) for x, theirs in names.items()})
 
 
-def _require_ranges(path: str, graph: Graph, *, has_samples: bool) -> None:
-    if has_samples and not lacking(spread(graph)):
-        raise InputError(f"{path} is already quantised", "Leave out --calibrate.")
-    if not has_samples and (unknown := [x for x in graph.inputs if x not in known_ranges(spread(graph))]):
+def _require_ranges(path: str, graph: Graph, method: Method | None) -> None:
+    """`method` is None where there are no samples."""
+    if method not in {None, "search"} and not lacking(spread(graph)):
+        raise InputError(f"{path} is already quantised", "Leave out the method.")
+    if method is None and (unknown := [x for x in graph.inputs if x not in known_ranges(spread(graph))]):
         is_float = all(each.is_float or each.is_index for each in graph.tensors)
         found = (
             "expected a quantised model, found only floats" if is_float else f"its input {unknown[0]!r} has no scale"

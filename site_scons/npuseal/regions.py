@@ -37,9 +37,11 @@ class ImportOptions:
     calibrate: Path | None = None
     method: Method = DEFAULT_METHOD
     shapes: Mapping[str, Shape] = field(default_factory=dict)
+    preprocess: str = ""
 
     def words(self) -> list[str]:
         words = ["--calibrate", str(self.calibrate)] if self.calibrate else []
+        words += ["--preprocess", self.preprocess] if self.preprocess else []
         words += ["--method", self.method] if self.method != DEFAULT_METHOD else []
         return words + [w for x, shape in self.shapes.items() for w in ("--shape", f"{x}={','.join(map(str, shape))}")]
 

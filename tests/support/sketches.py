@@ -44,10 +44,12 @@ class Sketch:
 
     def bias(self, size, x, weights):
         kind = {"dtype": "float32"}
-        if self.dtype != "float16":
+        if self.dtype == "int16":
+            kind = {"dtype": "int32", "position": self.types[x]["position"] + self.types[weights]["position"]}
+        elif self.dtype != "float16":
             scale = np.float32(self.types[x]["scale"]) * np.array(self.types[weights]["scale"], np.float32)
             kind = {"dtype": "int32", "scale": scale.tolist()} | ({"axis": 0} if scale.ndim else {})
-        return self._constant(self.random.uniform(-1, 1, size), kind)
+        return self._constant(self.random.uniform(-1, 1, size) * min(1, 2.0 ** (30 - kind.get("position", 0))), kind)
 
     def floats(self, *shape):
         return self._constant(self.random.uniform(-1, 1, shape), {"dtype": "float32"})
@@ -81,6 +83,8 @@ class Sketch:
     def _type(self, scale, shift):
         if self.dtype == "float16":
             return {"dtype": "float16"}
+        if self.dtype == "int16":
+            return {"dtype": "int16", "position": int(-np.log2(scale * (128 + abs(shift)) / 2**15) // 1)}
         return {"dtype": self.dtype, "scale": float(scale), "zero_point": MIDDLE[self.dtype] + shift}
 
     def _name(self, reals, kind):
@@ -90,7 +94,7 @@ class Sketch:
 
     def _constant(self, reals, kind):
         name = self._name(reals, kind)
-        fields = {key: kind[key] for key in ("dtype", "zero_point", "axis") if key in kind}
+        fields = {key: kind[key] for key in ("dtype", "zero_point", "axis", "position") if key in kind}
         tensor = Tensor(name=name, shape=reals.shape, scales=np.ravel(kind.get("scale", [])).tolist(), **fields)
         self.files[f"{name}.npy"] = npy(tensor.quantise(reals))
         self.definition["constants"][name] = {**kind, "file": f"{name}.npy"}

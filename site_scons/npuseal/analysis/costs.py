@@ -19,10 +19,11 @@ SHADERS = "Its figures for the shader cores are unreliable, and can be far too l
 class LayerCost(Layer):
     ops: tuple[str, ...]  # of its nodes
     share: float  # of all cycles, from 0 to 1
+    is_wide: bool  # whether its result is int16
 
     @property
     def work(self) -> str:
-        return "+".join(dict.fromkeys(self.ops)) or "copy"
+        return ("+".join(dict.fromkeys(self.ops)) or "copy") + " in 16 bits" * self.is_wide
 
     @property
     def label(self) -> str:
@@ -95,6 +96,7 @@ def costs_of(bundle: Bundle) -> Costs:
     if not profile.fits(bundle.graph):
         raise RefusedError(f"{bundle.source}: profile.json names nodes that its graph does not have", ALTERED)
     ops, cycles = {node.name: node.op for node in bundle.graph.nodes}, profile.cycles or 1
+    wide = {node.name for node in bundle.graph.nodes if bundle.graph.by_name[node.outputs[0]].dtype == "int16"}
 
     def total(layers: Sequence[Layer]) -> EngineCost:
         sums = {key: sum(getattr(each, key) for each in layers) for key in ("cycles", "read_bytes", "write_bytes")}
@@ -109,7 +111,12 @@ def costs_of(bundle: Bundle) -> Costs:
         nbg_bytes=len(bundle.member("graph.nb")),
         engines={name: total([each for each in profile.layers if each.engine == name]) for name in ENGINES.values()},
         layers=tuple(
-            LayerCost(**dict(each), ops=tuple(ops[name] for name in each.nodes), share=each.cycles / cycles)
+            LayerCost(
+                **dict(each),
+                ops=tuple(ops[name] for name in each.nodes),
+                share=each.cycles / cycles,
+                is_wide=not wide.isdisjoint(each.nodes),
+            )
             for each in profile.layers
         ),
         warnings=manifest.warnings,

@@ -63,6 +63,12 @@ def dilates_too_far(op: Conv, weights: Tensor) -> bool:
     return max(reaches, default=0) > MAX_DEPTHWISE_REACH
 
 
+@fault("A LeakyRelu whose slope is 1 converts it")
+def widens(x: Tensor, y: Tensor) -> bool:
+    """A conversion from 8 bits to 16 is folded into the layer before it, which then gives wrong values."""
+    return (x.bits, y.dtype) == (8, "int16") and x.size > 1  # one value goes to a shader, which is never folded
+
+
 @fault("An axis of size 1 is added")
 def gathers_last_axis(axis: int, x: Tensor) -> bool:
     """The shader for a Gather along the last axis does not compile."""

@@ -58,7 +58,10 @@ def used_kernels() -> list[Kernel]:
 
 @lowering.register
 def _requantize(_: activations.Requantize, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    plan.add(kernels.convert, [x], outputs)
+    if faults.widens(x, outputs[0]):
+        plan.add(kernels.kernel_named("LeakyRelu"), [x], outputs, alpha=1.0)
+    else:
+        plan.add(kernels.convert, [x], outputs)
 
 
 @lowering.register

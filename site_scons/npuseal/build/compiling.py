@@ -19,6 +19,7 @@ from npuseal.nbg import Nbg, parse
 from npuseal.nbg.contract import check_import, check_nbg, require_real_chip
 from npuseal.nbg.relocation import read_program
 from npuseal.nbg.repack import CONTAINERS, container_for, repack
+from npuseal.progress import progress
 from npuseal.schema import canonical, sha256
 from npuseal.targets.target import Origin
 
@@ -84,7 +85,7 @@ def _container(build: Build) -> int:
 
 def _twin(build: Build, task: Task, profile: Profile) -> bytes:
     """The same program, compiled in simulation mode. It says something of the real NBG only if it is built alike."""
-    vendor.progress.info("the vendor's compiler is making a twin that the simulator can run")
+    progress.info("the vendor's compiler is making a twin that the simulator can run")
     data = vendor.compile_once(build.prober.compiler, "twin", replace(task, is_export=False))
     if difference := profile.first_difference(_profile(build, "twin", _checked(build, data, "the twin"))):
         raise RefusedError(

@@ -1,5 +1,6 @@
 """The KEY=VALUE arguments of a build. This module is light, as even a build with nothing to do reads it."""
 
+import contextlib
 import re
 import shutil
 from collections.abc import Iterable
@@ -11,15 +12,21 @@ from npuseal.errors import InputError, unknown
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
 from npuseal.findings import parse_findings
 from npuseal.project import Project
-from npuseal.quantise import DEFAULT_METHOD, Method
+from npuseal.quantise import DEFAULT_BUDGET, DEFAULT_METHOD, Method
 from npuseal.targets.runtimes import RuntimeName
 from npuseal.text import require_name
 
 ARGUMENTS = {
     "graph": ("NAME[,NAME...]|all", "what to build"),
     "model": ("FILE", "a TFLite or ONNX model to build, under its file's name"),
-    "calibrate": ("DATA.npz", "samples of a float model's inputs, to quantise it with"),
-    "method": ("minmax|percentile|float16", "how calibrate= quantises it (default: minmax)"),
+    "calibrate": (
+        "FOLDER|DATA.npz",
+        "samples of the model's inputs to quantise it with: pictures, WAV files or arrays",
+    ),
+    "preprocess": ("NAME|FILE.toml", "how a picture becomes the input: imagenet, letterbox, unit, signed, or your own"),
+    "input": ("model|pixels", "pixels: the graph takes RGB bytes, and normalises them itself (default: model)"),
+    "method": ("NAME", "how calibrate= quantises: search (default), minmax, percentile or float16"),
+    "budget": ("1.5", "the most cycles that the search may spend, as a multiple of those in 8 bits"),
     "vectors": ("made-up|samples", "whether a few of those samples are sealed, and so ship (default: made-up)"),
     "shape.KEY": ("1,3,48,192", "the sizes of the model's input KEY, where it leaves them open"),
     "state.KEY": ("OUTPUT", "the model's output that feeds its input KEY in the next frame"),
@@ -47,6 +54,7 @@ ARGUMENTS = {
     "mount.KEY": ("FILE", "for `scons publish`: the image that the device mounts on the folder KEY"),
 }
 LIMITS = ("cpu_seconds", "memory_mib", "processes", "file_mib", "files", "descriptors", "wall_seconds")
+MAX_BUDGET = 100
 METHODS: tuple[Method, ...] = get_args(Method)
 
 Choice = TypeVar("Choice", bound=str)
@@ -58,7 +66,10 @@ class Options(Settings):
     graphs: tuple[str, ...] = ()
     model: Path | None = None
     calibrate: Path | None = None
+    preprocess: str | Path | None = None  # a preset's name, or a file
+    takes_pixels: bool = False
     method: Method = DEFAULT_METHOD
+    budget: float = DEFAULT_BUDGET
     seals_samples: bool = False
     shapes: Pairs = ()
     state: Pairs = ()
@@ -111,7 +122,10 @@ def parse_options(
         graphs=graphs or _names("graph", given.get("graph", ""), project.graphs()),
         model=path("model"),
         calibrate=path("calibrate"),
+        preprocess=path("preprocess") if Path(given.get("preprocess", "")).suffix else given.get("preprocess"),
+        takes_pixels=_choice(given, "input", ("model", "pixels")) == "pixels",
         method=_choice(given, "method", METHODS) or DEFAULT_METHOD,
+        budget=parse_budget(given["budget"]) if given.get("budget") else DEFAULT_BUDGET,
         seals_samples=_choice(given, "vectors", ("made-up", "samples")) == "samples",
         shapes=_prefixed(given, "shape."),
         state=_prefixed(given, "state."),
@@ -157,6 +171,10 @@ def describe_options(project: Project) -> str:
 def _check_model(options: Options) -> None:
     if (options.method != DEFAULT_METHOD or options.seals_samples) and not options.calibrate:
         raise InputError(f"{'vectors' if options.seals_samples else 'method'}= goes with calibrate=")
+    if options.budget != DEFAULT_BUDGET and not (options.calibrate and options.method == "search"):
+        raise InputError("budget= goes with calibrate= and its search")
+    if (options.preprocess or options.takes_pixels) and not options.model:
+        raise InputError(f"{'preprocess' if options.preprocess else 'input'}= goes with model=")
     if (options.shapes or options.state) and not options.model:
         raise InputError(f"{'shape' if options.shapes else 'state'}.KEY= goes with model=")
     if options.calibrate and not options.model:
@@ -180,6 +198,13 @@ def _check_together(options: Options) -> None:
         raise InputError(f"cache=: expected a folder, found a file at {options.cache}")
     if options.sdk and not options.sdk.is_dir():
         raise InputError(f"sdk=: expected a folder, found none at {options.sdk}")
+
+
+def parse_budget(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1 <= float(text) <= MAX_BUDGET:
+            return float(text)
+    raise InputError(f"budget: expected a number from 1 to {MAX_BUDGET}, such as {DEFAULT_BUDGET}, found {text!r}")
 
 
 def parse_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:

@@ -37,8 +37,15 @@ def source(build: Build, under: Lister) -> Sources:
     overrides = build.graph_name, options.tolerance, options.per_channel, options.accept
     if model := build.model:
         named = {f"data/{name}": model.parent / name for name in _external_data(model)}
-        named |= _given(model=model, samples=options.calibrate)
-        return Sources((overrides, options.method, options.shapes, options.state, options.seals_samples), named)
+        data, how = options.calibrate, options.preprocess
+        named |= _folder("samples", data, under) if data and data.is_dir() else _given(samples=data)
+        named |= _given(model=model, preprocess=how if isinstance(how, Path) else None)
+        settings: list[object] = [overrides, options.method, options.shapes, options.state, options.seals_samples]
+        settings += [options.takes_pixels, how if isinstance(how, str) else None]
+        if data and options.method == "search":  # it asks the vendor's compiler about the chip
+            settings += [options.budget, build.target_name, tools(build, under).settings]
+            named |= target(build, under).files
+        return Sources(settings, named)
     folder = build.graph_folder
     generated = {f"graph/{path.relative_to(folder)}": made for path, made in build.generated}
     return Sources((overrides, options.parameters), _folder("graph", folder, under) | generated)

@@ -93,8 +93,11 @@ class Bundle:
     def facts(self) -> dict[str, str]:
         """For people."""
         links: dict[str, str] = {each.link: each.result.describe() for each in self.links}
-        fidelity = self.graph.source and self.graph.source.fidelity
-        return self.manifest.facts(links | ({"end to end": fidelity.describe()} if fidelity else {}))
+        links |= self.graph.source.use() if self.graph.source else {}
+        if (profile := self.profile) and profile.clock_mhz and self.graph.source and self.graph.source.model:
+            time = f"{profile.cycles / profile.clock_mhz / 1000:,.2f} ms a frame at {profile.clock_mhz:,} MHz"
+            links["time"] = f"{time}, as the vendor estimates it"
+        return self.manifest.facts(links)
 
     @property
     def tables(self) -> TableFacts:

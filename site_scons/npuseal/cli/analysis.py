@@ -10,7 +10,8 @@ from npuseal.analysis.costs import costs_of
 from npuseal.bundle.evidence import evidence_folder
 from npuseal.bundle.seal import open_bundle
 from npuseal.cli import json_option, print_json
-from npuseal.cli.options import PATH
+from npuseal.cli.options import PATH, preprocess_option
+from npuseal.errors import RefusedError
 
 
 @click.command()
@@ -28,24 +29,35 @@ def profile(bundle: Path, as_json: bool) -> None:
 @click.command()
 @click.argument("bundle", type=PATH)
 @click.option("--model", required=True, type=PATH, metavar="FILE", help="The original: TFLite or ONNX, float or not.")
-@click.option("--data", required=True, type=PATH, metavar="DATA.npz", help="Samples of each input, and any `labels`.")
+@click.option("--data", required=True, type=PATH, metavar="FOLDER|DATA.npz", help="Samples, and any labels.")
+@preprocess_option
+@click.option(
+    "--at-least",
+    type=click.FloatRange(0, 1),
+    metavar="SHARE",
+    help="Exit with 1 if the bundle's accuracy is less; without labels, its top-1 agreement.",
+)
 @json_option
-def evaluate(bundle: Path, model: Path, data: Path, as_json: bool) -> None:
+def evaluate(
+    bundle: Path, model: Path, data: Path, preprocess: str | None, at_least: float | None, as_json: bool
+) -> None:
     """Measure what quantisation and the chip cost against the original model.
 
     It computes the chip's arithmetic on the host, and keeps the result as evidence for the report.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     from npuseal.conformance import evaluate as analysis
+    from npuseal.progress import showing_progress
 
     opened = open_bundle(files.read(bundle), str(bundle))
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Evaluating", total=None)
-        found = analysis.evaluate(opened, model, data, lambda done, of: bar.update(task, completed=done, total=of))
+    with showing_progress(f"evaluation of {bundle.name}"):
+        found = analysis.evaluate(opened, model, data, preprocess)
     evidence = str(analysis.record_evaluation(evidence_folder(bundle), opened, found))
+    shortfall = found.shortfall(at_least) if at_least is not None else ""
     if as_json:
-        print_json({"bundle": opened.digest, **found.model_dump(mode="json"), "evidence": evidence})
+        verdict = {"verdict": "refused", "message": shortfall} if shortfall else {}
+        print_json({"bundle": opened.digest, **found.model_dump(mode="json"), "evidence": evidence, **verdict})
     else:
         click.echo(found.describe(f"Evaluated {bundle}", {"evidence": evidence}))
+    if shortfall:
+        click.echo(f"npuseal: refused: {shortfall}", err=True)
+        sys.exit(RefusedError.exit_status)

@@ -6,11 +6,13 @@ from pathlib import Path
 import click
 
 from npuseal import files
-from npuseal.build.options import METHODS, parse_shapes
+from npuseal.build.options import METHODS, parse_budget, parse_shapes
 from npuseal.cli import print_facts
-from npuseal.cli.options import PATH, accept_option
+from npuseal.cli.options import PATH, accept_option, preprocess_option, sandbox_option
+from npuseal.execution.settings import Settings
+from npuseal.progress import showing_progress
 from npuseal.project import Project
-from npuseal.quantise import Method
+from npuseal.quantise import DEFAULT_BUDGET, Method
 from npuseal.text import printable
 
 
@@ -30,7 +32,14 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
 @click.option("--name", required=True, metavar="NAME", help="Write graphs/NAME/, which must not exist.")
 @click.option("--inputs", default="", metavar="A,B", callback=_names, help="Start at these tensors of the model.")
 @click.option("--outputs", default="", metavar="C,D", callback=_names, help="End at these tensors of the model.")
-@click.option("--calibrate", type=PATH, metavar="DATA.npz", help="Quantise a float model on these samples.")
+@click.option("--calibrate", type=PATH, metavar="FOLDER|DATA.npz", help="Quantise the model on these samples.")
+@preprocess_option
+@click.option(
+    "--input", "takes", type=click.Choice(["model", "pixels"]), default="model", help="pixels: take RGB bytes."
+)
+@click.option("--budget", default=str(DEFAULT_BUDGET), show_default=True, help="Times the cycles of the 8-bit graph.")
+@click.option("--target", default="sim", show_default=True, metavar="NAME", help="The chip that the search goes by.")
+@sandbox_option
 @click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @click.option("--state", multiple=True, metavar="INPUT=OUTPUT", callback=_pairs, help="Carry an output to an input.")
@@ -44,6 +53,11 @@ def import_(
     inputs: list[str],
     outputs: list[str],
     calibrate: Path | None,
+    preprocess: str | None,
+    takes: str,
+    budget: str,
+    target: str,
+    sandbox: str,
     method: Method,
     shapes: tuple[str, ...],
     state: dict[str, str],
@@ -60,19 +74,26 @@ def import_(
     require_graph_name(name, "--name")
     for path in filter(None, (project.root / "graphs" / name, save_qdq)):
         files.require_new(path)
-    imported = import_model(
-        model,
-        name,
-        inputs=inputs,
-        outputs=outputs,
-        calibrate=calibrate,
-        method=method,
-        shapes=parse_shapes(shapes),
-        state=state,
-        tolerance=tolerance,
-        accept=accept,
-        seal_samples=vectors == "samples",
-    )
+    with showing_progress(f"import of {name}"):
+        imported = import_model(
+            model,
+            name,
+            inputs=inputs,
+            outputs=outputs,
+            calibrate=calibrate,
+            preprocess=preprocess,
+            takes_pixels=takes == "pixels",
+            method=method,
+            budget=parse_budget(budget),
+            target=target,
+            project=project,
+            settings=Settings(sandbox=sandbox),
+            shapes=parse_shapes(shapes),
+            state=state,
+            tolerance=tolerance,
+            accept=accept,
+            seal_samples=vectors == "samples",
+        )
     folder = save_graph(graph := imported.graph, project, imported.vectors)
     if save_qdq:
         files.write(save_qdq, imported.source.model.SerializeToString())
@@ -83,5 +104,7 @@ def import_(
     facts["nodes"] = ", ".join(f"{count} {op}" for op, count in Counter(n.op for n in graph.nodes).most_common())
     print_facts(
         f"Wrote {project.show(folder)}",
-        facts | (graph.source.facts() if graph.source else {}) | {"next": f"scons graph={name}"},
+        facts
+        | (graph.source.facts() if graph.source else {})
+        | {"next": f"scons graph={name}" + f" target={target}" * (target != "sim")},
     )

@@ -19,6 +19,9 @@ accept_option = click.option(
     callback=lambda _context, _option, texts: parse_findings(texts),
     help="A finding that is to refuse nothing.",
 )
+preprocess_option = click.option(
+    "--preprocess", metavar="NAME|FILE.toml", help="How a picture becomes the input: imagenet, letterbox, unit, signed."
+)
 prefix_option = click.option("--prefix", default=DEFAULT_PREFIX, show_default=True, help="The folder in the image.")
 sandbox_option = click.option(
     "--sandbox",

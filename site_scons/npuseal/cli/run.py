@@ -21,9 +21,11 @@ from npuseal.text import format_facts, printable
 @click.argument("mode", type=click.Choice(get_args(Mode)))
 @click.option("--device", "url", default=VIRTUAL, metavar="URL", help="virtual (default), adb://SERIAL or ssh://HOST.")
 @click.option("--frames", type=click.IntRange(1, 1 << 30), help="How many: 1,201 for stream, else 10,000.")
-@click.option("--input", "source", metavar="FILE", help="For stream: .npy, .npz or raw frames; - is standard input.")
+@click.option(
+    "--input", "source", metavar="FILE", help="For stream: .npy, .npz, raw frames, pictures or WAV; - is stdin."
+)
 @click.option("--codes", "are_codes", is_flag=True, help="For --input: its integers are codes, not a model's floats.")
-@click.option("--output", metavar="FILE", help="For stream: the same kinds; - is standard output.")
+@click.option("--output", metavar="FILE", help="For stream: .npy, .npz or raw frames; - is standard output.")
 @click.option("--floats", "as_floats", is_flag=True, help="For stream: write real numbers, in float32, and not codes.")
 @click.option("--pack", type=PATH, help="For stream: record the inputs and outputs in this new file.")
 @click.option("--replay", type=PATH, help="For stream: answer from this pack, and use no device.")

@@ -114,4 +114,4 @@ def _noise(x: Tensor, spread: int, grain: int, centre: str, seed: int) -> Array:
     levels = levels[np.ix_(*(np.arange(size) // grain for size in x.shape))] * (spread / 64)
     if x.is_float:
         return x.quantise(levels / 32)
-    return x.quantise(levels * x.scales[0] + (0 if centre == "zero" else x.span.mean()))
+    return x.quantise(levels * x.scale + (0 if centre == "zero" else x.span.mean()))

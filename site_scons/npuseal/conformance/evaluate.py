@@ -1,6 +1,9 @@
 """Run the user's data through the original model and the chip's reference, and keep evidence of the difference."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +17,24 @@ from npuseal.conformance.counterparts import original_of
 from npuseal.conformance.evaluation import Evaluation, GivenFile
 from npuseal.conformance.fidelity import is_scores
 from npuseal.conformance.losses import Losses, computed_tensors
-from npuseal.data.samples import LABELS, ArrayFile, Input, Samples
+from npuseal.data.folders import load_preprocess, open_data
+from npuseal.data.samples import LABELS, Input, Samples
 from npuseal.errors import BlockedError, InputError
 from npuseal.execution.evidence import now, write_evidence
-from npuseal.graph.model import Arrays, Graph
+from npuseal.graph.model import Arrays, Graph, Tensor
+from npuseal.graph.state import stream_view
+from npuseal.preprocess import Folded, Preprocess
+from npuseal.progress import counted
+from npuseal.quantise.pixels import as_model_takes
+
+LAYER_VALUES = 2e8  # of all tensors: so many are compared layer by layer, which is slow
 
 
-def evaluate(bundle: Bundle, model: Path, data: Path, progress: Callable[[int, int], None]) -> Evaluation:
+def evaluate(bundle: Bundle, model: Path, data: Path, preprocess: str | None = None) -> Evaluation:
     """Compare a bundle with the TFLite or ONNX file `model`, on the samples in `data`.
 
-    `progress` is told how many samples are done, and of how many. Raises InputError if the model or the data does
-    not fit the bundle, and BlockedError if the bundle is a bare contract or an extra is not installed.
+    Raises InputError if the model or the data does not fit the bundle, and BlockedError if the bundle is a bare
+    contract or an extra is not installed.
     """
     graph = bundle.graph
     if graph.is_contract:
@@ -34,24 +44,28 @@ def evaluate(bundle: Bundle, model: Path, data: Path, progress: Callable[[int, i
         )
     arithmetic = bundle.arithmetic or choose_arithmetic(graph, None, None)  # with no rules, all results are ideal
     reference = Reference(graph, arithmetic)
-    original, names = original_of(model, graph, computed_tensors(reference))
+    folded = graph.source.folded if graph.source else None
+    original, names = original_of(model, _unfolded(graph, folded) if folded else graph, computed_tensors(reference))
     floats = [x for x in graph.inputs if x in names and original.file.source.dtype(x) == "float32"]
     floats = list(graph.source.float_inputs) if graph.source else floats
     wanted = {x.name: Input(x.shape, "float32" if x.name in floats else x.dtype) for x in graph.select(graph.inputs)}
-    given = (file := ArrayFile(data)).samples(wanted, optional=[x for x, _ in graph.state])
+    file, scores = open_data(data, _preprocess(graph, preprocess)), [*filter(is_scores, graph.select(graph.outputs))]
+    given = file.samples(wanted, [x for x, _ in graph.state], scores[0].size if scores else 0)
     losses = Losses(reference, given[0], labelled_output(graph, given, str(data)))
     tensors = graph.by_name
     samples = given.map(lambda s: {x: tensors[x].dequantise(v) if v.dtype.kind != "f" else v for x, v in s.items()})
+    samples = replace(samples, read=lru_cache(1)(samples.read))  # each is read for both sides
 
     def from_the_model() -> Iterator[Arrays]:
-        for values in original.stream(samples, names.values()):
+        frames = (as_model_takes(each, graph, folded) for each in samples) if folded else samples
+        for values in original.stream(frames, names.values()):
             if name := next((name for name, each in values.items() if not np.isfinite(each).all()), None):
                 raise InputError(f"{model}: on this data it gives NaN or infinity in {name!r}")
             yield {ours: values[theirs] for ours, theirs in names.items() if theirs in values}
 
-    for index, (sample, values) in enumerate(zip(samples, from_the_model(), strict=True)):
-        progress(index, len(samples))
-        losses.add(sample, values, None if samples.labels is None else samples.labels[index])
+    step = math.ceil(len(samples) * sum(x.size for x in graph.tensors if not x.is_constant) / LAYER_VALUES)
+    for index, (sample, values) in enumerate(zip(counted(samples, "samples"), from_the_model(), strict=True)):
+        losses.add(sample, values, None if samples.labels is None else samples.labels[index], by_layer=not index % step)
     computed = {name for node in graph.nodes if not is_plain_copy(graph, node) for name in node.outputs}
     return Evaluation(
         model=GivenFile(name=_name(model), sha256=original.file.sha256),
@@ -65,6 +79,21 @@ def evaluate(bundle: Bundle, model: Path, data: Path, progress: Callable[[int, i
         layers=losses.layers(),
         uncompared=len(computed.difference(losses.compared)),
     )
+
+
+def _unfolded(graph: Graph, folded: Folded) -> Graph:
+    """With the model's own input in place of the pixels, so that the model's tensors can be found for it."""
+    own, (pixels,) = Tensor(name=folded.name, shape=folded.shape, dtype="float32"), stream_view(graph).inputs
+    inputs = tuple(own.name if name == pixels else name for name in graph.inputs)
+    return graph.replace(tensors=(*(x for x in graph.tensors if x.name != own.name), own), inputs=inputs)
+
+
+def _preprocess(graph: Graph, given: str | None) -> Preprocess | None:
+    sealed, asked = graph.source.preprocess if graph.source else None, load_preprocess(given) if given else None
+    own = graph.source.folded.preprocess if graph.source and graph.source.folded else sealed
+    if own and asked and own != asked:
+        raise InputError(f"--preprocess: the bundle seals another: {own.describe()}", "Leave it out.")
+    return sealed or asked
 
 
 def labelled_output(graph: Graph, samples: Samples, source: str) -> str:

@@ -8,11 +8,23 @@ from typing import Literal
 from pydantic import Field
 
 from npuseal.analysis.tables import format_table, name_nodes, short_name
+from npuseal.errors import InputError
 from npuseal.schema import Model, Sha256
 from npuseal.text import count, format_facts
 
 WORST = 10
 NOT_RUN = "computed on the host; nothing ran on the simulator or on hardware"
+
+
+Interval = tuple[float, float]
+
+
+def confidence_interval(right: int, of: int) -> Interval:
+    """Wilson's, at 95%."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(right, of).proportion_ci(method="wilson")
+    return round(low, 4), round(high, 4)
 
 
 def decibels(snr_db: float | None) -> str:
@@ -50,6 +62,15 @@ class Accuracy(Model):
     output: str
     model: float
     bundle: float
+    model_interval: Interval | None = None
+    bundle_interval: Interval | None = None
+
+    def describe(self) -> str:
+        def share(value: float, interval: Interval | None) -> str:
+            return f"{value:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+
+        model, bundle = share(self.model, self.model_interval), share(self.bundle, self.bundle_interval)
+        return f"{model} for the model, {bundle} for the bundle" + ", with 95% confidence" * bool(self.model_interval)
 
 
 class LayerLoss(Model):
@@ -85,6 +106,14 @@ class Evaluation(Model):
         lossy = [(number, each) for number, each in enumerate(self.layers, 1) if each.own_snr_db is not None]
         return sorted(lossy, key=lambda pair: pair[1].own_snr_db or 0)[:WORST]
 
+    def shortfall(self, least: float) -> str:
+        """Empty if there is none. Of several outputs, the one that agrees least counts."""
+        agreements = [each.top1_agreement for each in self.outputs if each.top1_agreement is not None]
+        if not (self.accuracy or agreements):
+            raise InputError("--at-least: expected an output with classes, found only single values")
+        what, share = ("accuracy", self.accuracy.bundle) if self.accuracy else ("top-1 agreement", min(agreements))
+        return f"expected at least {least:.2%} {what}, found {share:.2%}" if share < least else ""
+
     def facts(self) -> dict[str, str]:
         reference = "the chip's own arithmetic"
         if self.reference == "ideal":
@@ -99,7 +128,7 @@ class Evaluation(Model):
             "output": "\n".join(f"{short_name(each.name)}: {each.describe()}" for each in self.outputs),
         }
         if self.accuracy:
-            facts["accuracy"] = f"{self.accuracy.model:.1%} for the model, {self.accuracy.bundle:.1%} for the bundle"
+            facts["accuracy"] = self.accuracy.describe()
         tensors = f"{len(self.layers):,} compared; {self.uncompared:,} could not be"
         return facts | {"tensors": tensors, "note": NOT_RUN}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from npuseal.backend.chip.reference import Reference, Step
 from npuseal.backend.chip.rules import MOVED
-from npuseal.conformance.evaluation import Accuracy, InputLoss, LayerLoss, OutputLoss
+from npuseal.conformance.evaluation import Accuracy, InputLoss, LayerLoss, OutputLoss, confidence_interval
 from npuseal.conformance.fidelity import class_count, decibels
 from npuseal.graph.model import Array, Arrays, Node
 from npuseal.graph.ops import operation_of
@@ -48,7 +48,7 @@ class Losses:
     def compared(self) -> list[str]:
         return list(self._own)
 
-    def add(self, sample: Arrays, model: Arrays, label: int | None) -> None:
+    def add(self, sample: Arrays, model: Arrays, label: int | None, *, by_layer: bool) -> None:
         """Both are real numbers. State that the sample leaves out is carried from the one before."""
         graph, codes = self.graph, dict(self._state)
         for x in graph.select(list(sample)):
@@ -56,7 +56,9 @@ class Losses:
             self._total[x.name].add(sample[x.name], x.dequantise(codes[x.name]))
             reach = (np.ptp(x.span) + x.resolution(x.span)) / 2  # half a step more is only rounded
             self._clipped[x.name] += int(np.count_nonzero(np.abs(sample[x.name] - x.span.mean()) > reach))
-        wanted = self._add_own({x: graph.by_name[x].dequantise(each) for x, each in codes.items()} | dict(model))
+        wanted = {name: model[name] for name in graph.outputs if name in model}
+        if by_layer:
+            wanted = self._add_own({x: graph.by_name[x].dequantise(each) for x, each in codes.items()} | dict(model))
         found = self.reference.batch({x: each[None] for x, each in codes.items()}, {*wanted, *graph.outputs})
         for name, each in wanted.items():
             self._total[name].add(each, graph.by_name[name].dequantise(found[name][0]))
@@ -90,7 +92,8 @@ class Losses:
 
     def accuracy(self) -> Accuracy | None:
         shares = {side: right / self._count for side, right in self._right.items()}
-        return Accuracy(output=self._labelled, **shares) if shares else None
+        intervals = {f"{side}_interval": confidence_interval(right, self._count) for side, right in self._right.items()}
+        return Accuracy.model_validate({"output": self._labelled, **shares, **intervals}) if shares else None
 
     def layers(self) -> tuple[LayerLoss, ...]:
         """Nodes whose results could not be compared count with the next one that could."""

@@ -3,7 +3,9 @@
 import bisect
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
 
 from npuseal import policy
 from npuseal.backend.chip.arithmetic import Arithmetic, choose_arithmetic
@@ -11,16 +13,20 @@ from npuseal.backend.chip.profile import TRACE_FILE, Profile, parse_profile
 from npuseal.backend.chip.reference import Reference
 from npuseal.backend.lowerings import lower
 from npuseal.backend.plan import Plan
+from npuseal.conformance.links import UNMATCHED
 from npuseal.conformance.rounding import NodeError, first_nodes, node_errors, with_taps
 from npuseal.devices.device import COMPILE_ROOT, Task
 from npuseal.errors import RefusedError
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
-from npuseal.execution.settings import VIRTUAL
+from npuseal.execution.settings import VIRTUAL, Settings
+from npuseal.findings import OTHER_ARITHMETIC
 from npuseal.graph.model import Array, Arrays, Graph
 from npuseal.nbg import Nbg
 from npuseal.nbg.contract import check_nbg
 from npuseal.policy.elf import parse_elf
+from npuseal.progress import progress
+from npuseal.project import Project
 from npuseal.sandbox import Outcome
 from npuseal.targets.runtimes import RUNTIMES
 from npuseal.targets.target import Target
@@ -62,6 +68,15 @@ class Prober:
     compiler: vendor.LoggingDevice
     expects_reference: bool = True  # of another compiler too
 
+    @classmethod
+    def for_estimates(cls, project: Project, settings: Settings, target_name: str, logs: Path) -> Self:
+        """On the simulator, whatever compiles the NBG. `sim` stands in for a chip that it cannot speak for."""
+        target = project.target(target_name)
+        if not (target.arithmetic and "simulator" in target.origins):
+            target = project.target("sim")
+        context = ExecutionContext(replace(settings, device=VIRTUAL, sdk=None, runtime=None))
+        return cls(context, target, project.policy, vendor.LoggingDevice(context.simulator(target), logs))
+
     @property
     def is_virtual(self) -> bool:
         """Whether the compiler is the virtual device's, whose mode can be chosen and whose log can be read."""
@@ -73,7 +88,7 @@ class Prober:
 
     def compile(self, graph: Graph) -> Compiled:
         """In a mode that the simulator can run."""
-        vendor.progress.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
+        progress.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
         task = self.task(graph, plan := lower(graph), is_export=self.target.simulator_runs_export)
         data = vendor.compile_once(self.compiler, "probe-compile", task)
         nbg = check_nbg(data, "a probe's NBG", graph, self.target, self.compiler.device.origin, is_shipped=False)
@@ -91,11 +106,22 @@ class Prober:
         """Another compiler tells nothing of its choices, so it is held to those that the simulator's makes."""
         if not (self.expects_reference and self.target.arithmetic and "simulator" in self.target.origins):
             return choose_arithmetic(graph, None, None)
-        simulator = vendor.LoggingDevice(self.context.simulator(self.target), self.compiler.logs)
+        profile, arithmetic = self.estimate(graph)
+        if arithmetic.unmodelled and not profile.is_matched:
+            hint = f"accept={OTHER_ARITHMETIC} holds it to the ideal result instead, within tolerance=N."
+            raise RefusedError(f"{graph.name}: {UNMATCHED.why}", hint)
+        return arithmetic
+
+    def estimate(self, graph: Graph) -> tuple[Profile, Arithmetic]:
+        """What the simulator's compiler makes of a graph for the real chip. Nothing runs."""
+        simulator = self.compiler
+        if not self.is_virtual:
+            simulator = vendor.LoggingDevice(self.context.simulator(self.target), self.compiler.logs)
         task = self.task(graph, plan := lower(graph), is_export=self.target.mode == "export")
         data = vendor.compile_once(simulator, "rules", task)
         nbg = check_nbg(data, "the simulator's NBG", graph, self.target, is_shipped=False)
-        return choose_arithmetic(graph, self.target.arithmetic, profile_of(simulator.outcomes["rules"], plan, nbg))
+        profile = profile_of(simulator.outcomes["rules"], plan, nbg)
+        return profile, choose_arithmetic(graph, self.target.arithmetic, profile)
 
     def run(self, graph: Graph, nbg: bytes, inputs: Arrays) -> dict[str, Array]:
         programs, frames = self.context.programs(self.target), len(inputs[graph.inputs[0]])

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
+from npuseal.backend.chip.arithmetic import Arithmetic
+from npuseal.backend.chip.reference import Reference
 from npuseal.conformance import fidelity
 from npuseal.conformance.results import Exact, Fidelity, Result, Unjudged, Within, Wrong
 from npuseal.data.noise import noise
@@ -14,6 +17,7 @@ from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.ops import operation_of
 from npuseal.graph.oracle import Oracle
 from npuseal.graph.state import stream_view
+from npuseal.progress import counted
 
 LOST_DB = 10
 ALSO_LOST_DB = 6  # below what the model's own rounding leaves, where that is all that there is to go by
@@ -21,11 +25,15 @@ LOST_CODES = 4  # a part of an output that spans fewer says next to nothing
 OUTLIER = 10  # times the size of the next sample
 MADE_UP_FRAMES, MEASURED_SAMPLES = 4, 64
 
-Stream = Callable[[Sequence[Arrays]], Iterable[Arrays]]  # from a model's real inputs to its real outputs
+Stream = Callable[[Iterable[Arrays]], Iterable[Arrays]]  # from a model's real inputs to its real outputs
 
 
 def judge_quantisation(
-    translated: Graph, graph: Graph, samples: Samples | None = None, original: Stream | None = None
+    translated: Graph,
+    graph: Graph,
+    samples: Samples | None = None,
+    original: Stream | None = None,
+    arithmetic: Arithmetic | None = None,
 ) -> tuple[Fidelity, list[Result]]:
     """Measure `graph` against the `original` model, or else against the graph that it was made from."""
     view = stream_view(graph)
@@ -34,11 +42,13 @@ def judge_quantisation(
         frames = samples.spread(MEASURED_SAMPLES)
 
     def computed(by: Graph) -> Iterator[Arrays]:
-        return fidelity.outputs_of(by, Oracle(by), frames)
+        compute = Reference(by, arithmetic) if arithmetic and by is graph else Oracle(by)
+        return fidelity.outputs_of(by, compute, counted(frames, "measuring against the model"))
 
     def measured(found: Iterable[Arrays]) -> Fidelity:
         outputs = fidelity.measure(graph, original(frames) if original else computed(translated), found)
-        return Fidelity(samples=len(frames), are_made_up=not samples, reference="ideal", outputs=outputs)
+        reference: Literal["chip", "ideal"] = "chip" if arithmetic else "ideal"
+        return Fidelity(samples=len(frames), are_made_up=not samples, reference=reference, outputs=outputs)
 
     if samples:
         return (ours := measured(computed(graph))), judge_outputs(graph, ours)

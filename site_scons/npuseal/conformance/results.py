@@ -7,6 +7,7 @@ from pydantic import Field
 
 from npuseal.errors import RefusedError
 from npuseal.findings import FINDINGS
+from npuseal.preprocess import Folded, Preprocess
 from npuseal.schema import Model, Sha256
 from npuseal.text import count
 
@@ -70,6 +71,7 @@ class Fidelity(Model):
 
     samples: int
     are_made_up: bool
+    are_held_out: bool = False  # from what the quantiser fitted to
     against: str = "the original model"
     reference: Literal["ideal", "chip"]
     outputs: tuple[OutputFidelity, ...]
@@ -79,7 +81,8 @@ class Fidelity(Model):
         return min(self.outputs, key=lambda each: float("inf") if each.snr_db is None else each.snr_db)
 
     def describe(self) -> str:
-        worst, samples = self.worst, count(self.samples, "made-up input" if self.are_made_up else "sample")
+        kind = "made-up input" if self.are_made_up else "held-out sample" if self.are_held_out else "sample"
+        worst, samples = self.worst, count(self.samples, kind)
         if worst.snr_db is None:
             return f"equal to {self.against} on {samples}"
         text = f"{worst.snr_db:.1f} dB from {self.against} on {samples}, cosine {worst.cosine:.4f}"
@@ -87,6 +90,22 @@ class Fidelity(Model):
         text += f", in {worst.name!r}, the furthest of {len(self.outputs)} outputs" * (len(self.outputs) > 1)
         agreements = [each.top1_agreement for each in self.outputs if each.top1_agreement is not None]
         return text + "".join(f"; top-1 agreement {each:.1%}" for each in agreements[:1] if not self.are_made_up)
+
+
+class Choice(Model):
+    """A choice of widths that the quantiser's search judged, on samples that it did not fit to."""
+
+    cycles: int  # the vendor's estimate
+    wide_nodes: int
+    snr_db: float
+    top1_agreement: float | None = None
+    is_chosen: bool = False
+
+    def describe(self) -> str:
+        agreement = "" if self.top1_agreement is None else f", top-1 agreement {self.top1_agreement:.1%}"
+        return (
+            f"{count(self.wide_nodes, 'node')} in 16 bits, {count(self.cycles, 'cycle')}, {self.snr_db} dB{agreement}"
+        )
 
 
 class Source(Model):
@@ -97,9 +116,12 @@ class Source(Model):
     samples: Sha256 | None = None
     graph: Sha256 | None = None  # the digest of the graph that was imported
     float_inputs: tuple[str, ...] = ()  # that the model took as floats, and the graph takes as codes
+    preprocess: Preprocess | None = None  # for the graph's own input
+    folded: Folded | None = None
     translation: Result = WRITTEN
     quantisation: tuple[Result, ...] = (WRITTEN,)
     fidelity: Fidelity | None = None
+    choices: tuple[Choice, ...] = ()
     accepted: tuple[str, ...] = ()  # findings
 
     @property
@@ -108,13 +130,20 @@ class Source(Model):
 
     def facts(self) -> dict[str, str]:
         facts = {"translation": self.translation.describe(), "quantisation": worst_of(self.quantisation).describe()}
-        return facts | ({"end to end": self.fidelity.describe()} if self.fidelity else {})
+        return facts | self.use()
+
+    def use(self) -> dict[str, str]:
+        """How well it serves, and how it is to be fed."""
+        facts = {"end to end": self.fidelity, "preprocess": self.preprocess}
+        return {label: each.describe() for label, each in facts.items() if each}
 
     def after_editing(self) -> "Source":
         """What still holds. An edit may have cured a finding, but nothing has shown that."""
         edited = Exact(detail="the graph is as its author edited it, and no longer compared with the model")
         return Source(
             float_inputs=self.float_inputs,
+            preprocess=self.preprocess,
+            folded=self.folded,
             translation=worst_of([edited, *findings_in([self.translation])]),
             quantisation=(edited, *findings_in(self.quantisation)),
             accepted=self.accepted,

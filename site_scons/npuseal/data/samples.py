@@ -83,7 +83,7 @@ class ArrayFile:
                 shapes[name] = (1, *array.shape[1:]) if array.ndim == len(declared[name]) else array.shape[1:]
         return shapes
 
-    def samples(self, inputs: Mapping[str, Input], optional: Collection[str] = ()) -> Samples:
+    def samples(self, inputs: Mapping[str, Input], optional: Collection[str] = (), _classes: int = 0) -> Samples:
         needed = [name for name in inputs if name not in optional]
         if not set(needed) <= set(arrays := self._by_input(needed, inputs)) <= set(inputs):
             hint = f"Save one array for each input, and any {LABELS}: numpy.savez(FILE, **{{NAME: samples}})."

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import BinaryIO, Literal
 
 import numpy as np
@@ -15,10 +15,12 @@ from npuseal import files
 from npuseal.bundle import archive
 from npuseal.conformance.user_vectors import read_frames
 from npuseal.data.arrays import format_npz, parse_npz, read_npy
-from npuseal.data.samples import NOT_CODES
+from npuseal.data.folders import Folder
+from npuseal.data.samples import NOT_CODES, Input
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.spool import Spool, frames_in_chunk
 from npuseal.graph.model import Array, Graph, Tensor
+from npuseal.graph.state import stream_view
 from npuseal.schema import Bytes, Model, Sha256, canonical, parse_json, sha256
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,17 @@ def read_inputs(graph: Graph, stream: BinaryIO, source: str, warn: Callable[[str
     for x in graph.select(list(+clipped)):
         found = f"{clipped[x.name]:,} of {frames * x.size:,} values are outside {x.span[0]:g} to {x.span[1]:g}"
         warn(f"{source}: {x.name}: {found}, and were clipped")
+
+
+def read_media(graph: Graph, path: Path) -> Iterator[bytes]:
+    """Frames from a picture, a WAV file or a folder of either, prepared as the bundle says."""
+    if not (graph.source and graph.source.preprocess):
+        hint = "Build it with preprocess=, or save the frames with numpy.save."
+        raise InputError(f"{path}: expected .npy, .npz or raw frames, as the bundle seals no preprocessing", hint)
+    view, state = stream_view(graph), [x for x, _ in graph.state]
+    inputs = {x.name: Input(x.shape, "float32") for x in graph.select(graph.inputs)}
+    for sample in Folder(path, graph.source.preprocess).samples(inputs, state):
+        yield view.pack(view.inputs, {name: view.by_name[name].quantise(each)[None] for name, each in sample.items()})
 
 
 def _arrays(graph: Graph, stream: BinaryIO, source: str) -> Iterator[dict[str, Array]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from npuseal import files
 from npuseal.bundle.evidence import Evidence, Mode, evidence_folder
 from npuseal.bundle.libraries import sealed_target
+from npuseal.data.folders import is_media
 from npuseal.devices.device import place_of
 from npuseal.errors import InputError
 from npuseal.execution import frames as frame_files
@@ -149,6 +150,8 @@ def _inputs(runnable: Runnable, request: RunRequest, count: int) -> Iterator[byt
         yield from (viewed.random_frames(min(step, count - start), start) for start in range(0, count, step))
     elif source == STANDARD_STREAM:
         yield from frame_files.read_inputs(graph, sys.stdin.buffer, source, request.warn)
+    elif is_media(Path(source)):
+        yield from frame_files.read_media(runnable.graph, Path(source))
     else:
         with files.opened(Path(source)) as stream:
             yield from frame_files.read_inputs(graph, stream, source, request.warn)

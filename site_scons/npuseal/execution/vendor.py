@@ -21,12 +21,12 @@ from npuseal.graph.timeouts import work_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import V1_20
 from npuseal.nbg.repack import as_the_simulator_reads
+from npuseal.progress import progress
 from npuseal.sandbox import Limits, Outcome
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.target import Target
 
 logger = logging.getLogger(__name__)
-progress = logging.getLogger("npuseal.progress")
 
 SHARED_WORK, SINGLE_WORK, MAX_PARTS = 1_000_000, 30_000_000, 8  # multiplications in a frame; simulators at once
 

@@ -56,5 +56,5 @@ def contract_text(data: Bytes, source: str) -> str:
 def _definition(tensor: Tensor) -> str:
     text = f"dtype: {tensor.dtype}, shape: {list(tensor.shape) or [1]}, quantisation: {tensor.quantisation}"
     if tensor.scales:
-        return f"{text}, scale: {np.float32(tensor.scales[0])!s}, zero_point: {tensor.zero_point}"
+        return f"{text}, scale: {np.float32(tensor.scale)!s}, zero_point: {tensor.zero_point}"
     return text if tensor.position is None else f"{text}, position: {tensor.position}"

@@ -44,10 +44,10 @@ class Encoding(Model):
     """How a tensor stores real numbers: real = (code - zero_point) * scale, for an integer type.
 
     Attributes:
-        dtype: `uint8`, `int8` or `float16`; `int32` or `float32` for a bias.
+        dtype: `uint8`, `int8`, `int16` or `float16`; `int32` or `float32` for a bias.
         scales: One for the tensor, or one for each channel of `axis`; none for a float. They are rounded to float32.
         zero_point: The code that stands for 0.
-        position: In place of scales, for a contract's fixed-point tensor: real = code / 2**position.
+        position: In place of scales, for `int16` and its biases, which are fixed-point: real = code / 2**position.
         axis: Where a constant's channels are, if it has a scale for each.
 
     """
@@ -62,6 +62,16 @@ class Encoding(Model):
     def is_float(self) -> bool:
         """Whether the codes are floating-point numbers, and so the real numbers themselves."""
         return self.dtype.startswith("float")
+
+    @property
+    def bits(self) -> int:
+        """Of one code."""
+        return 8 * np.dtype(self.dtype).itemsize
+
+    @property
+    def scale(self) -> float:
+        """What one code is worth, unless each channel has a scale of its own."""
+        return self.scales[0] if self.scales else 2.0 ** -(self.position or 0)
 
     @property
     def quantisation(self) -> Quantisation:
@@ -134,7 +144,7 @@ class Tensor(Encoding):
             return f"{text}, fixed point at position {self.position}"
         if self.axis is not None:
             return f"{text}, one scale for each channel of axis {self.axis}"
-        return f"{text}, scale {np.float32(self.scales[0])!s}, zero point {self.zero_point}" if self.scales else text
+        return f"{text}, scale {np.float32(self.scale)!s}, zero point {self.zero_point}" if self.scales else text
 
     def dequantise(self, codes: Array) -> Array:
         """Return the real numbers, in float64, that `codes` stand for. They may have a leading frame axis."""
@@ -159,7 +169,7 @@ class Tensor(Encoding):
     @property
     def _step(self) -> Array:
         shape = [-1 if axis == self.axis else 1 for axis in range(len(self.shape))]
-        return np.array(self.scales or [2.0 ** -(self.position or 0)]).reshape(shape if self.axis is not None else ())
+        return np.array(self.scales or [self.scale]).reshape(shape if self.axis is not None else ())
 
 
 class Node(Model):

@@ -14,6 +14,7 @@ from npuseal.graph.ops.base import Operation
 from npuseal.schema import explain, findings
 
 MAX_TOLERANCE = 0xFFFF
+FIXED_POINT = "The chips compute 16 bits in fixed point alone: real = code / 2**position."
 
 
 def validate(graph: Graph) -> None:
@@ -154,6 +155,8 @@ def check_node(node: Node, inputs: Sequence[Tensor | None], outputs: Sequence[Te
                 raise FieldError("shape", f"expected {list(shape)}, found {list(tensor.shape)}")
             check_tensor(tensor)
         operation.check_types(tensor, *inputs)
+        if not operation.has_int16 and any(each and each.dtype == "int16" for each in inputs):
+            raise FieldError("inputs", "the vendor has no right kernel for it in int16", "Use 8 bits, or float16.")
 
 
 def check_structure(node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -180,13 +183,15 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
         raise FieldError("shape", f"{list(shape)} is over {limits}")
     if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
         raise FieldError("axis", f"expected an axis of a constant of shape {list(shape)}, found {tensor.axis}")
-    if tensor.is_float or ((is_contract or tensor.dtype == "int32") and not tensor.scales):  # int32 may be an index
+    if not is_contract and tensor.dtype != "int32" and (tensor.dtype == "int16") != (tensor.position is not None):
+        raise FieldError("position", "int16 needs a position, and no other type takes one", FIXED_POINT)
+    if tensor.is_float or ((is_contract or tensor.dtype in {"int16", "int32"}) and not tensor.scales):
         if tensor.scales or tensor.zero_point or tensor.axis is not None:
             raise FieldError("scale", f"{tensor.dtype} takes no scale, zero point or axis")
     else:
         _check_affine(tensor)
     if tensor.position is not None and (tensor.is_float or tensor.scales):
-        raise FieldError("position", "only a contract's integer tensor without a scale can be fixed-point")
+        raise FieldError("position", "only an integer tensor without a scale can be fixed-point")
     if tensor.data is not None and tensor.is_float and not np.isfinite(tensor.codes).all():
         raise FieldError("", "expected finite numbers, found NaN or infinity")
 

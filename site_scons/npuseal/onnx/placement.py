@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from npuseal.bundle.verify import Verified
-from npuseal.data.samples import ArrayFile
+from npuseal.data.folders import open_data
 from npuseal.errors import NpusealError
 from npuseal.frontends.models import ModelFile, read_model
 from npuseal.frontends.onnx.convert import fused_quantiser, origin
@@ -34,8 +34,8 @@ class Placed:
 def place(path: Path, candidates: Sequence[CandidateBundle], options: ImportOptions) -> "Placement":
     imported = [each.graph for each in candidates if each.graph and each.graph.source]
     kept = [name for graph in imported for name in graph.inputs + graph.outputs]
-    suggest = ArrayFile(options.calibrate).shapes if options.calibrate else lambda _: {}
-    return Placement(read_model(path, options.shapes, kept, suggest), candidates, options)
+    data = open_data(options.calibrate) if options.calibrate else None
+    return Placement(read_model(path, options.shapes, kept, data.shapes if data else lambda _: {}), candidates, options)
 
 
 class Placement:

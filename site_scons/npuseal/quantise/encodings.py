@@ -1,5 +1,6 @@
 """Encodings that fit a range, and those that a tensor can take from its neighbours at no cost."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,11 +8,16 @@ import numpy as np
 from npuseal.graph.model import Encoding, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 
+MAX_POSITION = 24
+
 
 def fitting(low: float, high: float, dtype: str, least_scale: float = 0) -> Encoding:
     """The encoding whose codes just cover a range, and zero."""
     if dtype == "float16":
         return Encoding(dtype="float16")
+    if dtype == "int16":
+        scale = max(-low / 2**15, high / (2**15 - 1), least_scale)
+        return Encoding(dtype="int16", position=min(math.floor(-math.log2(scale or 2**-15)), MAX_POSITION))
     low, high = min(low, 0), max(high, 0)
     scale = float(np.float32(max((high - low) / 255 or 1 / 255, least_scale, 1e-30)))
     return Encoding(dtype=dtype, scales=[scale], zero_point=round(-low / scale) + int(np.iinfo(dtype).min))
@@ -27,12 +33,32 @@ def with_encodings(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
     return graph.with_tensors(encoded(graph.by_name[name], each) for name, each in encodings.items())
 
 
+def with_own_encodings(graph: Graph, encodings: Mapping[str, Encoding]) -> Graph:
+    """Give each group its encoding. The input of a pair of state takes its output's, if that has one of its own."""
+    state = dict(graph.state)
+    graph = spread(with_encodings(graph, {name: each for name, each in encodings.items() if name not in state}))
+    own = {x: graph.by_name[y] for x, y in state.items() if x in encodings and graph.by_name[y].dtype != "float32"}
+    return spread(with_encodings(graph, {x: own.get(x, encodings[x]) for x in state if x in encodings}))
+
+
+def usual_type(graph: Graph) -> str:
+    """That of the model's own 8-bit results, if it has any."""
+    return next((x.dtype for x in graph.tensors if x.bits == 8 and x.name in graph.producers), "uint8")
+
+
 def lacking(graph: Graph) -> list[str]:
     """The inputs and computed tensors that have no encoding yet."""
     return [each.name for each in graph.tensors if each.dtype == "float32" and not each.is_constant]
 
 
-def leader_of(graph: Graph, name: str) -> str | None:
+def group_of(graph: Graph, name: str) -> str:
+    """The tensor whose encoding this one takes in the end, which may be itself."""
+    while graph.by_name[name].dtype == "float32" and (leader := _leader_of(graph, name)):
+        name = leader
+    return name
+
+
+def _leader_of(graph: Graph, name: str) -> str | None:
     """The tensor whose encoding this one takes: that of a clamp after it, or that of the values that it only moves."""
     reader, writer = graph.sole_consumer(name), graph.producers.get(name)
     if writer and _passes_range_on(writer):

@@ -3,6 +3,8 @@
 Each node gets one type, its constants get codes of that type, and its bias gets the scale of its sums.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from npuseal.errors import RefusedError
@@ -10,16 +12,30 @@ from npuseal.graph.model import Encoding, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.graph.ops.activations import Clip, Requantize
 from npuseal.graph.ops.layout import Reshape
+from npuseal.graph.passes import run_passes
 from npuseal.graph.passes.rewriter import Rewriter
 from npuseal.quantise.encodings import encoded, fitting
 from npuseal.quantise.ranges import MASK_ADVICE, UNBOUNDED
+from npuseal.quantise.state import with_matching_state
 
 LARGEST_BIAS = 2**30  # in codes, which leaves room for the sums
 
 
-def legalise(graph: Graph) -> tuple[Graph, list[str]]:
-    """Also returns a note on each kind of change to what the model had quantised."""
-    legaliser = _Legaliser(graph)
+def finish(graph: Graph, narrow: Mapping[str, Encoding] | None = None) -> tuple[Graph, list[str]]:
+    """Legalise it, and run the passes."""
+    graph, notes = legalise(graph, narrow)
+    return run_passes(with_matching_state(graph)), notes
+
+
+def legalise(graph: Graph, narrow: Mapping[str, Encoding] | None = None) -> tuple[Graph, list[str]]:
+    """Also returns a note on each kind of change to what the model had quantised.
+
+    `narrow` has the encoding that a wide tensor gets for a node that computes in 8 bits.
+    """
+    affine = [x for x in graph.tensors if x.dtype == "int16" and x.scales and not x.is_constant]
+    graph = graph.with_tensors(encoded(x, fitting(x.span[0], x.span[1], "int16")) for x in affine)
+    legaliser = _Legaliser(graph, narrow or {})
+    legaliser.notes += ["16-bit tensors become fixed-point, with a power of two for a scale"] * bool(affine)
     for node in graph.nodes:
         legaliser.add(node)
     return legaliser.rewriter.finish(), list(dict.fromkeys(legaliser.notes))
@@ -36,8 +52,8 @@ def channel_axis(graph: Graph, node: Node) -> int | None:
 
 
 class _Legaliser:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.rewriter = graph, Rewriter(graph)
+    def __init__(self, graph: Graph, narrow: Mapping[str, Encoding]) -> None:
+        self.graph, self.narrow, self.rewriter = graph, narrow, Rewriter(graph)
         self.notes: list[str] = []
         self._converted: dict[tuple[str, Encoding], Tensor] = {}
 
@@ -50,7 +66,11 @@ class _Legaliser:
             # The vendor drops a plain copy within one type, and its change of scale with it.
             self.rewriter.add(Clip() if x.dtype == y.dtype else Requantize(), [x.name], node.outputs, node.name)
             return
-        dtype, inputs = given[0].dtype if y.is_index else y.dtype, list[Tensor]()
+        dtype, inputs = y.dtype, list[Tensor]()
+        if y.is_index:
+            dtype = given[0].dtype if given[0].dtype != "int16" else "float16"
+        elif operation.converts(given[0], y):
+            dtype = given[0].dtype
         for index, x in enumerate(given):
             if index >= operation.first_bias:
                 inputs.append(self._bias(node, x, *inputs) if operation.has_weights else self._floats(x))
@@ -63,7 +83,8 @@ class _Legaliser:
     def _variable(self, x: Tensor, dtype: str) -> Tensor:
         if x.dtype == dtype:
             return x
-        if (key := (x.name, _nearest(x, dtype))) not in self._converted:
+        chosen = self.narrow.get(x.name) if x.bits == 16 else None
+        if (key := (x.name, chosen if chosen and chosen.dtype == dtype else _nearest(x, dtype))) not in self._converted:
             self._converted[key] = self._defined(encoded(x, key[1]), dtype)
             self.rewriter.add(Requantize(), [x.name], [self._converted[key].name])
         return self._converted[key]
@@ -74,16 +95,16 @@ class _Legaliser:
             raise RefusedError(f"the constant {x.name!r} of {node.op} {node.name!r} reaches {largest:g}", MASK_ADVICE)
         if x.axis is not None and is_second and x.axis == channel_axis(self.graph, node) and dtype in {"uint8", "int8"}:
             return x if x.dtype == "int8" else self._narrowed(x)
-        if x.axis is None and x.dtype == dtype:
+        if x.axis is None and x.dtype == dtype and (dtype != "int16" or not x.scales):
             return x
         if x.axis is None and {x.dtype, dtype} == {"uint8", "int8"}:
             self.notes.append(f"{x.dtype} weights are stored as {dtype}, with the same real values")
             return self._defined(encoded(x, _nearest(x, dtype)), dtype)
-        self.notes += [f"{x.name!r} is rounded to {dtype} with one scale"] * (not x.is_float)
+        self.notes += [f"{x.dtype} constants are rounded again, to {dtype} with one scale"] * (not x.is_float)
         least_scale = 0.0
         if is_second and operation_of(node).has_weights and node.inputs[2:] and not before[0].is_float:
             bias = self.graph.by_name[node.inputs[2]]
-            least_scale = np.abs(bias.dequantise(bias.codes)).max() / before[0].scales[0] / LARGEST_BIAS
+            least_scale = np.abs(bias.dequantise(bias.codes)).max() / before[0].scale / LARGEST_BIAS
         return self._defined(encoded(x, fitting(reals.min(), reals.max(), dtype, least_scale)), dtype)
 
     def _narrowed(self, weights: Tensor) -> Tensor:
@@ -97,9 +118,9 @@ class _Legaliser:
         """In the scale that the chip's sums have, however the model stores it."""
         if x.is_float:
             return self._floats(bias)
-        scales = np.float32(x.scales[0]) * np.array(weights.scales, np.float32)
+        scales = np.float32(x.scale) * np.array(weights.scales or [weights.scale], np.float32)
         is_alike = (bias.dtype, bias.zero_point, len(bias.scales)) == ("int32", 0, len(scales))
-        if is_alike and np.allclose(bias.scales, scales, 1e-6, 0):
+        if is_alike and x.scales and np.allclose(bias.scales, scales, 1e-6, 0):
             return bias
         reals = bias.dequantise(bias.codes)
         if not (largest := np.abs(reals / scales).max()) < 2**31:
@@ -107,11 +128,11 @@ class _Legaliser:
             raise RefusedError(
                 f"{node.op} {node.name!r}: {found}", "Quantise the model again, or give its float original."
             )
-        is_models = not self.graph.by_name[node.inputs[1]].is_float
-        self.notes += ["biases are rounded to the scale of the sums that they are added to"] * bool(
-            is_models and reals.any()
-        )
+        is_changed = not bias.is_float and reals.any()
+        self.notes += ["biases are rounded to the scale of the sums that they are added to"] * bool(is_changed)
         encoding = Encoding(dtype="int32", scales=scales.tolist(), axis=None if weights.axis is None else 0)
+        if x.position is not None:
+            encoding = Encoding(dtype="int32", position=x.position + (weights.position or 0))
         return self._defined(encoded(bias, encoding), "int32")
 
     def _floats(self, constant: Tensor) -> Tensor:

@@ -35,15 +35,15 @@ def _in_bands(rewriter: Rewriter, node: Node) -> None:
     reals = np.moveaxis(weights.dequantise(weights.codes), weights.axis or 0, 0)
     rows, offsets = reals.reshape(len(reals), -1), bias.dequantise(bias.codes)
     # The step that each channel needs, for its weights and for its bias to fit with room for the sums.
-    needs = np.maximum(np.abs(rows).max(1) / 127, np.abs(offsets) / x.scales[0] / 2**30)
-    harmless = NEGLIGIBLE * y.scales[0] / (x.scales[0] * TYPICAL_INPUT * math.sqrt(rows.shape[1] / 12))
+    needs = np.maximum(np.abs(rows).max(1) / 127, np.abs(offsets) / x.scale / 2**30)
+    harmless = NEGLIGIBLE * y.scale / (x.scale * TYPICAL_INPUT * math.sqrt(rows.shape[1] / 12))
     bands, total = _bands(needs, harmless), ""
     zero_point = 128 * (x.dtype == "uint8")
     for number, (step, members) in enumerate(bands, 1):
         codes = _balanced(rows * members[:, None] / step).reshape(reals.shape) + zero_point
         codes = np.moveaxis(codes, 0, weights.axis or 0).astype(x.dtype)
         filters = weights.holding(codes, dtype=x.dtype, scales=(step,), zero_point=zero_point, axis=None)
-        scale = float(np.float32(x.scales[0]) * np.float32(step))
+        scale = float(np.float32(x.scale) * np.float32(step))
         own_bias = bias.holding(np.rint(offsets * members / scale).astype(np.int32), scales=(scale,), axis=None)
         inputs = [x.name, rewriter.define(filters, f"band{number}"), rewriter.define(own_bias, f"band{number}")]
         result = y.name if len(bands) == 1 else rewriter.define(y, f"band{number}")

@@ -1,9 +1,10 @@
 """The state of a streaming graph, as the quantiser needs it."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from npuseal.data.samples import Samples
 from npuseal.graph.model import Array, Arrays, Graph, Node, UniqueNames
 from npuseal.graph.ops import operation_of
 from npuseal.graph.ops.layout import Reshape
@@ -11,7 +12,7 @@ from npuseal.graph.oracle import Oracle
 from npuseal.graph.passes.rewriter import Rewriter
 
 
-def with_state_values(graph: Graph, frames: Sequence[Arrays]) -> Sequence[Arrays]:
+def with_state_values(graph: Graph, frames: Samples) -> Samples:
     """Frames that leave the state out are those of one stream, which begins with zeros."""
     if not (carried := {x: y for x, y in graph.state if x not in frames[0]}):
         return frames
@@ -20,7 +21,7 @@ def with_state_values(graph: Graph, frames: Sequence[Arrays]) -> Sequence[Arrays
         samples.append({**frame, **state})
         results = {name: each for name, each in oracle.tensors(samples[-1]) if name in graph.outputs}
         state = {x: results[y] for x, y in carried.items()}
-    return samples
+    return replace(frames, read=samples.__getitem__)
 
 
 def with_matching_state(graph: Graph) -> Graph:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from npuseal.analysis.costs import Costs
 from npuseal.conformance.evaluation import Evaluation, decibels
+from npuseal.conformance.results import Choice
 from npuseal.text import count
 
 FILLED = 0.8  # a column's part of its place
@@ -30,13 +31,41 @@ class Chart:
     labels: list[tuple[float, int]]  # layers' numbers, from the left
 
 
+@dataclass(frozen=True)
+class Scatter:
+    points: list[tuple[float, float, Choice]]  # from the left and from the top
+    levels: list[tuple[float, str]]
+    labels: list[tuple[float, str]]
+
+
+def choices_chart(choices: Sequence[Choice]) -> Scatter:
+    """The first choice is the graph in 8 bits."""
+    ratios, dbs = [each.cycles / (choices[0].cycles or 1) for each in choices], [each.snr_db for each in choices]
+    low, high = 4 * math.ceil(min(dbs) / 4 - 1), 4 * math.floor(max(dbs) / 4 + 1)
+    left, right = math.ceil(min(ratios) * 10 - 1) / 10, math.floor(max(ratios) * 10 + 1) / 10
+    return Scatter(
+        [
+            (100 * (x - left) / (right - left), 100 * (high - c.snr_db) / (high - low), c)
+            for x, c in zip(ratios, choices, strict=True)
+        ],
+        [(25 * step, f"{high - (high - low) * step // 4} dB") for step in range(5)],
+        [(25 * step, f"{left + (right - left) * step / 4:.2f}") for step in range(5)],
+    )
+
+
 def cycles_chart(costs: Costs) -> Chart:
     most = max((each.cycles for each in costs.layers), default=0) or 1
     steps = (first * 10**power for power in range(len(str(most))) for first in (1, 2, 5))
     step = next(each for each in steps if most <= 5 * each)
     top = step * math.ceil(most / step)
     layers = [
-        [(each.cycles / top, each.engine, f"{each.work} {each.label}: {count(each.cycles, 'cycle')} on {each.engine}")]
+        [
+            (
+                each.cycles / top,
+                each.engine + " bits16" * each.is_wide,
+                f"{each.work} {each.label}: {count(each.cycles, 'cycle')} on {each.engine}",
+            )
+        ]
         for each in costs.layers
     ]
     return _chart("The estimated cycles of each layer", layers, [f"{n:,}" for n in range(top, -1, -step)])

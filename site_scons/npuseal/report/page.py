@@ -81,6 +81,7 @@ def _contents(found: Review) -> dict[str, Any]:
         "max_listed": drawing.MAX_LISTED,
         "evaluation": found.evaluation,
         "error_chart": found.evaluation and charts.error_chart(found.evaluation),
+        "choices_chart": graph.source and graph.source.choices and charts.choices_chart(graph.source.choices),
         "costs": costs,
         "cycles_chart": costs and charts.cycles_chart(costs),
         "ports": {"Inputs": graph.select(graph.inputs), "Outputs": graph.select(graph.outputs)},

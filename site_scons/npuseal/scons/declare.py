@@ -236,7 +236,7 @@ def _essence(build: Build) -> Build:
 
 
 def _run_step(step: Step, inputs: Inputs) -> str | None:
-    from npuseal.build.progress import showing_progress
+    from npuseal.progress import showing_progress
 
     build = step.build
     logger.info("%s for %s: %s", build.graph_name, build.target_name, step.stage.work.__name__.replace("_", " "))

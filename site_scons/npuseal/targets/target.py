@@ -40,6 +40,7 @@ class ChipArithmetic(Model):
     """Where this chip's integer arithmetic differs from another's, as measured on the simulator."""
 
     multiplier_bits: Annotated[int, Field(ge=1, le=23, strict=True)]  # of the mantissa that the NN engine keeps
+    takes_per_channel: bool = False  # whether that engine takes a scale for each channel of a layer's weights
 
 
 class Abi(Model):
@@ -118,6 +119,11 @@ class Target(Model):
     proven_operations: tuple[str, ...] = ()  # with these alone, a pinned NBG needs no device evidence
     host_compiler: HostCompiler = HostCompiler()
     device: Profile = Profile()
+
+    @property
+    def takes_per_channel(self) -> bool:
+        """Whether its NN engine runs a layer that has a scale for each channel."""
+        return bool(self.arithmetic and self.arithmetic.takes_per_channel)
 
     @property
     def needs_twin(self) -> bool:

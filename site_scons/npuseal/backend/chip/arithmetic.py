@@ -103,7 +103,14 @@ class _Compiled:
         has_epilogues = all(operation_of(node).is_fusable or node.name in self.plain_copies for node in rest)
         if not (own and is_one_layer and has_epilogues) or (rest and own[-1].engine == "shader"):
             return UNMODELLED
-        return next((name for name, rule in RULES.items() if rule.fits(graph, head, kernels)), UNMODELLED)
+        return next(
+            (
+                name
+                for name, rule in RULES.items()
+                if rule.fits(graph, head, graph.by_name[nodes[-1].outputs[0]], kernels)
+            ),
+            UNMODELLED,
+        )
 
 
 def _sole_feeders(graph: Graph, name: str) -> list[Node]:

@@ -11,7 +11,7 @@ F32 = np.float32
 
 def requantise(sums: Array, x_scale: float, weight_scale: float, y: Tensor, multiplier_bits: int) -> Array:
     """The exact sums are multiplied by a float32 whose mantissa is cut short, and then rounded once, ties to even."""
-    mantissa, exponent = math.frexp(F32(x_scale) * F32(weight_scale) / F32(y.scales[0]))
+    mantissa, exponent = math.frexp(F32(x_scale) * F32(weight_scale) / F32(y.scale))
     multiplier = math.ldexp(math.floor(mantissa * 2 ** (multiplier_bits + 1)), exponent - multiplier_bits - 1)
     codes, limits = np.multiply(sums, multiplier, dtype=np.float64), np.iinfo(y.dtype)
     np.rint(codes, out=codes)
@@ -21,7 +21,7 @@ def requantise(sums: Array, x_scale: float, weight_scale: float, y: Tensor, mult
 
 def add(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor, sign: int, multiplier_bits: int) -> Array:
     """B is read as if it had A's encoding. Its weight makes up for the scale, and the bias for the zero point."""
-    a_scale, b_scale = F32(a.scales[0]), F32(b.scales[0])
+    a_scale, b_scale = F32(a.scale), F32(b.scale)
     ratio = b_scale / a_scale * F32(sign)
     low = min(ratio, F32(0))
     step = (max(ratio, F32(1)) - low) / F32(255)
@@ -29,14 +29,14 @@ def add(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor, sign: i
     a_weight, b_weight = (float(np.rint(weight / step + zero) - zero) for weight in (F32(1), ratio))
     bias = float(np.rint(F32(a.zero_point - b.zero_point) * b_scale * F32(sign) / (a_scale * step)))
     first, second = (codes.astype(np.float64) - a.zero_point for codes in (a_codes, b_codes))
-    return requantise(first * a_weight + second * b_weight + bias, a.scales[0], float(step), y, multiplier_bits)
+    return requantise(first * a_weight + second * b_weight + bias, a.scale, float(step), y, multiplier_bits)
 
 
 def add_bound(a: Tensor, b: Tensor, y: Tensor) -> int:
     """Each weight is up to half a step off, and meets a code that is up to 255 from the zero point."""
-    return 1 + math.ceil((a.scales[0] + b.scales[0]) / y.scales[0])
+    return 1 + math.ceil((a.scale + b.scale) / y.scale)
 
 
 def average(sums: Array, count: int, x: Tensor, y: Tensor, multiplier_bits: int) -> Array:
     """Every weight is 255."""
-    return requantise(sums * 255.0, x.scales[0], float(F32(1) / F32(count) / F32(255)), y, multiplier_bits)
+    return requantise(sums * 255.0, x.scale, float(F32(1) / F32(count) / F32(255)), y, multiplier_bits)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit
-from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, Function, Site, is_plain_copy
+from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, WIDE_TABLE_BOUND, Function, Site, is_plain_copy
 from npuseal.errors import InputError
 from npuseal.graph.model import FAR, Array, Arrays, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
@@ -37,7 +37,9 @@ class Step:
         """The furthest that its results may be from the ideal ones, in codes."""
         if self.site:
             return RULES[self.unit.rule].bound(self.site)
-        return 0 if self.unit.is_exact or self.outputs[0].is_index else UNMODELLED_BOUND
+        if self.unit.is_exact or self.outputs[0].is_index:
+            return 0
+        return WIDE_TABLE_BOUND if self.outputs[0].dtype == "int16" else UNMODELLED_BOUND
 
     def __call__(self, codes: Arrays) -> list[Array]:
         """Where there is no rule, the ideal result stands in for the chip's."""

@@ -24,6 +24,9 @@ from npuseal.targets.target import ChipArithmetic
 MOVED, UNMODELLED = "moved", "unmodelled"
 PRODUCTS, AVERAGES = (Conv, Gemm, MatMul), (AveragePool, GlobalAveragePool)
 Kinds = tuple[type[Operation], ...]
+Widths = Collection[tuple[int, int]]  # in bits, of the first input and of the result
+NARROW, WIDE, EITHER, ANY = [(8, 8)], [(16, 16)], [(8, 8), (16, 16)], [(8, 8), (16, 16), (8, 16), (16, 8)]
+WIDE_TABLE_BOUND = 128  # half a code of 8 bits
 NN = "ConvolutionReluPoolingLayer2"
 
 # From the codes of a node's operands to those of its results. Each has a leading axis of frames, of 1 for a constant.
@@ -56,9 +59,11 @@ class Rule:
     kernels: Collection[str]  # the vendor's, as a profile names them
     applies: Callable[[Operation, list[Tensor]], bool]
     bound: Callable[[Site], int]  # the furthest that it may be from the ideal result, in codes
+    widths: Widths
 
-    def fits(self, graph: Graph, node: Node, kernels: Collection[tuple[str, str]]) -> bool:
+    def fits(self, graph: Graph, node: Node, y: Tensor, kernels: Collection[tuple[str, str]]) -> bool:
         is_known = all(engine == self.engine and kernel in self.kernels for engine, kernel in kernels)
+        is_known &= (graph.by_name[node.inputs[0]].bits, y.bits) in self.widths
         operation = operation_of(node)
         return is_known and isinstance(operation, self.ops) and self.applies(operation, graph.select(node.inputs))
 
@@ -72,11 +77,12 @@ def rule(
     *kernels: str,
     applies: Callable[[Operation, list[Tensor]], bool] = lambda *_: True,
     bound: Callable[[Site], int] = lambda _: 1,
+    widths: Widths = NARROW,
 ) -> Callable[[Callable[[Site], Function]], Rule]:
     """A rule's name begins with its engine."""
 
     def declare(prepare: Callable[[Site], Function]) -> Rule:
-        return RULES.setdefault(name, Rule(prepare, ops, name.partition("-")[0], kernels, applies, bound))
+        return RULES.setdefault(name, Rule(prepare, ops, name.partition("-")[0], kernels, applies, bound, widths))
 
     return declare
 
@@ -89,7 +95,7 @@ def is_plain_copy(graph: Graph, node: Node) -> bool:
 
 def _unsigned(tensor: Tensor) -> tuple[object, ...]:
     """The vendor computes int8 as uint8, with every code moved by 128."""
-    return tensor.scales, tensor.zero_point + 128 * (tensor.dtype == "int8"), tensor.is_float
+    return tensor.scale, tensor.zero_point + 128 * (tensor.dtype == "int8"), tensor.is_float, tensor.bits
 
 
 def _has_one_scale(_: Operation, inputs: list[Tensor]) -> bool:
@@ -104,10 +110,10 @@ def _product(site: Site, finish: Callable[[Array, Array], Array]) -> Function:
     return lambda codes, *_: np.moveaxis(finish(summed(codes), offsets), -1, channel_axis)
 
 
-@rule("nn-product", PRODUCTS, NN, "FullyConnectedReluLayer", "ConvolutionLayer", applies=_has_one_scale)
+@rule("nn-product", PRODUCTS, NN, "FullyConnectedReluLayer", "ConvolutionLayer", applies=_has_one_scale, widths=EITHER)
 def nn_product(site: Site) -> Function:
     """Exact sums, times a multiplier of `multiplier_bits`, rounded to even."""
-    scales = site.x.scales[0], site.inputs[1].scales[0]
+    scales = site.x.scale, site.inputs[1].scale
     return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
 
 
@@ -116,6 +122,13 @@ def nn_add(site: Site) -> Function:
     """A convolution with two 8-bit weights. Its bound is 1 + (A's scale + B's scale) / the result's, rounded up."""
     (a, b), sign = site.inputs, -1 if isinstance(site.operation, Sub) else 1
     return lambda first, second: nn.add(first, second, a, b, site.y, sign, site.chip.multiplier_bits)
+
+
+@rule("nn-wide-add", (Add, Sub), NN, widths=WIDE)
+def nn_wide_add(site: Site) -> Function:
+    """In fixed point the two weights are powers of two, so the result is the ideal one."""
+    (a, b), sign = site.inputs, -1 if isinstance(site.operation, Sub) else 1
+    return lambda first, second: sums.stored((first * a.scale + second * (sign * b.scale)) / site.y.scale, site.y)
 
 
 @rule("nn-average", AVERAGES, NN, "FullyConnectedReluLayer")
@@ -142,7 +155,7 @@ def _averaging(site: Site, finish: Callable[[Array, int], Array]) -> Function:
 
 
 def _looked_up(table: Array, codes: Array) -> Array:
-    return np.asarray(table[codes.view(np.uint8) ^ np.uint8(0x80 * (codes.dtype == np.int8))])
+    return np.asarray(table[codes.astype(np.int32) - np.iinfo(codes.dtype).min])
 
 
 def _copying(site: Site, convert: Callable[[Array, Tensor, Tensor], Array]) -> Function:
@@ -172,11 +185,25 @@ def tp_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: tp.fully_connected(summed + bias, site.x, site.inputs[1], site.y))
 
 
+@rule("tp-wide-product", PRODUCTS, "FullyConnectedReluLayer", applies=_has_one_scale, widths=WIDE, bound=lambda _: 2)
+def tp_wide_product(site: Site) -> Function:
+    """Each product is added to the bias in turn, in float32."""
+    (x, weights, *bias), is_turned = (
+        site.inputs,
+        not site.operation.attributes.get("transB", isinstance(site.operation, Conv)),
+    )
+    filters = (weights.codes.T if is_turned else weights.codes.reshape(weights.shape[0], -1)).astype(np.float32)
+    start, factor = bias[0].codes if bias else np.zeros(1), x.scale * weights.scale / site.y.scale
+    return lambda codes, *_: sums.stored(tp.running_sums(codes, filters, start) * factor, site.y).reshape(
+        -1, *site.y.shape
+    )
+
+
 # The LeakyRelu is the copy that a lowering puts before a cut or a Concat.
 TP_COPIES = ("TensorCopy", "TensorTranspose", "TensorStrideSlice", "ConcatLayer", "Max Pooling", "LeakyReluLayer")
 
 
-@rule("tp-copy", (Reshape, Transpose, Slice, Split, Concat, Requantize, MaxPool), *TP_COPIES)
+@rule("tp-copy", (Reshape, Transpose, Slice, Split, Concat, Requantize, MaxPool), *TP_COPIES, widths=ANY)
 def tp_copy(site: Site) -> Function:
     """A change of scale, in floats of 16 significant bits."""
     return _copying(site, lambda codes, x, y: _looked_up(tp.copy(x, y), codes))
@@ -186,17 +213,17 @@ def _table_bound(site: Site) -> int:
     """A table rounds off a corner that falls between two of its knots, and its entries have 16 bits."""
     limits = (site.operation.min, site.operation.max) if isinstance(site.operation, Clip) else ()
     corner = max((abs(each) for each in limits if abs(each) < FLOAT32_MAX), default=0)
-    return 1 + math.floor(corner / 32 / site.y.scales[0] + 0.5)
+    return (WIDE_TABLE_BOUND if site.y.bits == 16 else 1) + math.floor(corner / 32 / site.y.scale + 0.5)
 
 
-@rule("tp-activation", (Activation,), "ActivationLayer", "LeakyReluLayer", bound=_table_bound)
+@rule("tp-activation", (Activation,), "ActivationLayer", "LeakyReluLayer", bound=_table_bound, widths=ANY)
 def tp_activation(site: Site) -> Function:
     """The driver's piecewise-linear table. A Clip's bound is 1 + its larger limit / 32, in codes."""
     table = tp.activation(site.operation, site.x, site.y)
     return lambda codes: _looked_up(table, codes)
 
 
-@rule("tp-lookup", (Activation,), "LUT", bound=_table_bound)
+@rule("tp-lookup", (Activation,), "LUT", bound=_table_bound, widths=EITHER)
 def tp_lookup(site: Site) -> Function:
     """The same table and bound, filled from samples that TIM-VX takes."""
     table = tp.lookup(site.operation, site.x, site.y)
@@ -221,7 +248,7 @@ def shader_convolution(site: Site) -> Function:
     return _product(site, lambda summed, bias: shader.large_convolution(summed + bias, site.x, site.inputs[1], site.y))
 
 
-@rule("shader-arithmetic", (Add, Sub, Mul), "TensorAdd", "TensorSub", "TensorMul")
+@rule("shader-arithmetic", (Add, Sub, Mul), "TensorAdd", "TensorSub", "TensorMul", widths=EITHER)
 def shader_arithmetic(site: Site) -> Function:
     """In float32, in the shader's order."""
     function = {"Add": shader.add, "Sub": shader.subtract, "Mul": shader.multiply}[type(site.operation).__name__]

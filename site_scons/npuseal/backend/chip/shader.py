@@ -14,6 +14,7 @@ from decimal import Context, Decimal
 
 import numpy as np
 
+from npuseal.backend.chip.sums import offset, stored
 from npuseal.graph.model import Array, Tensor
 from npuseal.graph.ops.windows import AveragePool, GlobalAveragePool
 
@@ -25,12 +26,12 @@ MAX_IMAGE_WIDTH = 0xFFFF  # the shaders see a tensor as an image
 def convolution(sums: Array, bias: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
     """Conv or Gemm with per-channel weights. `sums` is of (x - zero) * w, with the output channel last."""
     scales = _scale(x) * np.array(weights.scales, F32) / _scale(y)
-    return _store((sums + bias).astype(F32) * scales + _zero(y), y)
+    return stored((sums + bias).astype(F32) * scales + _zero(y), y)
 
 
 def large_convolution(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
     """Conv with one scale. `sums` includes the bias. The driver rounds this factor only once."""
-    return _store(sums.astype(F32) * F32(x.scales[0] * weights.scales[0] / y.scales[0]) + _zero(y), y)
+    return stored(sums.astype(F32) * F32(x.scale * weights.scale / y.scale) + _zero(y), y)
 
 
 def matmul(sums: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
@@ -38,7 +39,7 @@ def matmul(sums: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
 
     The shader's sum starts at the row's length times both zero points. Beyond 2**24 it goes wrong by several codes.
     """
-    return _store(sums.astype(F32) * (_scale(a) * _scale(b) / _scale(y)) + _zero(y), y)
+    return stored(sums.astype(F32) * (_scale(a) * _scale(b) / _scale(y)) + _zero(y), y)
 
 
 def average(sums: Array, counts: Array | int, x: Tensor, y: Tensor, pool: AveragePool | GlobalAveragePool) -> Array:
@@ -47,45 +48,45 @@ def average(sums: Array, counts: Array | int, x: Tensor, y: Tensor, pool: Averag
     size = math.prod(pool.kernel_shape)
     if np.min(counts) < size:  # padding is left out: a table has a factor for each window, and ties go up
         factors = _scale(x) / _scale(y) / np.asarray(counts, F32)
-        return _store(np.floor(sums.astype(F32) * factors + (_zero(y) + F32(0.5))), y)
+        return stored(np.floor(sums.astype(F32) * factors + (_zero(y) + F32(0.5))), y)
 
-    x_scale, y_scale, x_zero = x.scales[0], y.scales[0], int(_zero(x))  # the driver has more than float32 for these
+    x_scale, y_scale, x_zero = x.scale, y.scale, int(_zero(x))  # the driver has more than float32 for these
     totals = (sums + size * x_zero).astype(F32)  # of the codes themselves
     if pool.kernel_shape == x.shape[2:] and math.prod(y.shape[2:]) == 1 and size <= MAX_IMAGE_WIDTH:
         reals = totals * _scale(x) - F32(size * x_zero * x_scale)
-        return _store(reals * F32(1 / (size * y_scale)) + _zero(y), y)
+        return stored(reals * F32(1 / (size * y_scale)) + _zero(y), y)
 
     factor = F32(x_scale / (size * y_scale))
     if pool.kernel_shape == pool.strides and pool.strides in {(8, 8), (16, 16), (32, 32)} and not any(pool.pads[:2]):
-        return _store(totals * factor + (_zero(y) - F32(x_zero * x_scale / y_scale)), y)
-    return _store(sums.astype(F32) * factor + _zero(y), y)
+        return stored(totals * factor + (_zero(y) - F32(x_zero * x_scale / y_scale)), y)
+    return stored(sums.astype(F32) * factor + _zero(y), y)
 
 
 def mean(sums: Array, count: int, x: Tensor, y: Tensor) -> Array:
     """The vendor's mean layer, which takes over some averages of a whole channel. `sums` is of x - zero."""
     share, zeros = F32(1) / F32(count), count * int(_zero(x))
-    offset = _zero(y) - F32(zeros) * _scale(x) * share / _scale(y)
-    return _store((sums + zeros).astype(F32) * (_scale(x) * share / _scale(y)) + offset, y)
+    shift = _zero(y) - F32(zeros) * _scale(x) * share / _scale(y)
+    return stored((sums + zeros).astype(F32) * (_scale(x) * share / _scale(y)) + shift, y)
 
 
 def average_by_convolution(sums: Array, count: int, x: Tensor, y: Tensor, *, is_depthwise: bool) -> Array:
     """An average that the vendor made a convolution with weights of 255. `sums` is of x - zero."""
     step = F32(1) / F32(count) / F32(255)
-    factor = _scale(x) * step / _scale(y) if is_depthwise else F32(x.scales[0] * float(step) / y.scales[0])
-    return _store((sums * 255).astype(F32) * factor + _zero(y), y)
+    factor = _scale(x) * step / _scale(y) if is_depthwise else F32(x.scale * float(step) / y.scale)
+    return stored((sums * 255).astype(F32) * factor + _zero(y), y)
 
 
 def maximum(codes: Array, x: Tensor, y: Tensor) -> Array:
     """MaxPool's change of scale. `codes` has the largest of each window."""
     ratio = _scale(x) / _scale(y)
-    return _store(_unsigned(codes, x) * ratio + (_zero(y) - ratio * _zero(x)), y)
+    return stored(_unsigned(codes, x) * ratio + (_zero(y) - ratio * _zero(x)), y)
 
 
 def copy(codes: Array, x: Tensor, y: Tensor) -> Array:
     """A copy that changes the encoding. It multiplies in integers, by a factor that is cut to 16 bits."""
     fraction, exponent = math.frexp(_scale(x) * (F32(1) / _scale(y)))
     factor = math.ldexp(int(fraction * 2**16), exponent - 16)
-    return _store((codes.astype(np.float64) - x.zero_point) * factor + _zero(y), y)
+    return stored((codes.astype(np.float64) - x.zero_point) * factor + _zero(y), y)
 
 
 def add(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
@@ -99,8 +100,11 @@ def subtract(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) ->
 def multiply(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
     """The product of the two zero points is left out of the integer product, and comes back in the offset."""
     factor = _scale(a) * _scale(b) * (F32(1) / _scale(y))
+    if a.bits == 16:  # the product is rounded to 24 bits, with ties upwards
+        mantissas, exponents = np.frexp(a_codes.astype(np.float64) * b_codes)
+        return stored(np.ldexp(np.floor(np.ldexp(mantissas, 24) + 0.5), exponents - 24) * factor, y)
     products = (_unsigned(a_codes, a) - _zero(a)) * (_unsigned(b_codes, b) - _zero(b)) - _zero(a) * _zero(b)
-    return _store(products * factor + (factor * _zero(a) * _zero(b) + _zero(y)), y)
+    return stored(products * factor + (factor * _zero(a) * _zero(b) + _zero(y)), y)
 
 
 def softmax(codes: Array, axis: int, x: Tensor, y: Tensor) -> Array:
@@ -117,7 +121,7 @@ def softmax(codes: Array, axis: int, x: Tensor, y: Tensor) -> Array:
         results = powers * (steps / _running_sum(_sums_of_four(parts)))
     else:
         results = powers * (F32(1) / _running_sum(_sums_of_four(powers) if is_innermost else powers)) * steps
-    return np.moveaxis(_store(results + _zero(y), y), -1, axis)
+    return np.moveaxis(stored(results + _zero(y), y), -1, axis)
 
 
 def _term(codes: Array, x: Tensor, y: Tensor) -> Array:
@@ -128,7 +132,7 @@ def _sum(first: Array, second: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
     """The zero point is added to the first term, but the driver swaps the terms if `a` is broadcast in depth."""
     if _is_broadcast_in_depth(a, b):
         first, second = second, first
-    return _store(first + _zero(y) + second, y)
+    return stored(first + _zero(y) + second, y)
 
 
 def _is_broadcast_in_depth(a: Tensor, b: Tensor) -> bool:
@@ -160,16 +164,12 @@ def _running_sum(values: Array) -> Array:
 
 
 def _scale(tensor: Tensor) -> np.float32:
-    return F32(tensor.scales[0])
+    return F32(tensor.scale)
 
 
 def _zero(tensor: Tensor) -> np.float32:
-    return F32(tensor.zero_point - np.iinfo(tensor.dtype).min)
+    return F32(tensor.zero_point + offset(tensor))
 
 
 def _unsigned(codes: Array, tensor: Tensor) -> Array:
-    return codes.astype(F32) - F32(np.iinfo(tensor.dtype).min)
-
-
-def _store(unsigned: Array, y: Tensor) -> Array:
-    return np.asarray(np.clip(np.rint(unsigned), 0, 255) + np.iinfo(y.dtype).min, y.dtype)
+    return codes.astype(F32) + F32(offset(tensor))

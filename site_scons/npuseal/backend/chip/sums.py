@@ -10,6 +10,17 @@ from npuseal.graph.ops.matrices import Gemm
 from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool
 
 
+def offset(tensor: Tensor) -> int:
+    """The vendor computes int8 as uint8, with every code so much higher."""
+    return 128 * (tensor.dtype == "int8")
+
+
+def stored(values: Array, y: Tensor) -> Array:
+    """The codes nearest to `values`, which have the `offset`."""
+    limits = np.iinfo(y.dtype)
+    return np.asarray(np.clip(np.rint(values) - offset(y), limits.min, limits.max), y.dtype)
+
+
 def centred(codes: Array, tensor: Tensor, dtype: type = np.float64) -> Array:
     return np.subtract(codes, tensor.zero_point, dtype=dtype)
 
@@ -20,7 +31,7 @@ def weighted(operation: Operation, x: Tensor, weights: Tensor) -> Callable[[Arra
     if not isinstance(operation, Conv) and not (isinstance(operation, Gemm) and operation.transB):
         filters = filters.T
     # float32 is faster, and exact while no partial sum can reach 2**24.
-    dtype = np.float32 if 255 * np.abs(filters).reshape(len(filters), -1).sum(1).max() < 2**24 else np.float64
+    dtype = np.float32 if 2**x.bits * np.abs(filters).reshape(len(filters), -1).sum(1).max() < 2**24 else np.float64
     filters = filters.astype(dtype)
     if not isinstance(operation, Conv):
         return lambda codes: centred(codes, x, dtype) @ filters.T

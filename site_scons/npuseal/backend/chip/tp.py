@@ -4,13 +4,14 @@ It subtracts the input's zero point, may pass the result through a piecewise-lin
 adds the output's zero point and rounds to a code. Every step rounds to a float of 16 significant bits, so a result
 within about 1/256 of a code of a tie can fall on the other side of it.
 
-A function of one code returns the 256 output codes, for the input codes in ascending order. All simulated chips agree.
+A function of one code returns an output code for each input code, in ascending order. All simulated chips agree.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
+from npuseal.backend.chip.sums import offset, stored
 from npuseal.graph.model import Array, Tensor
 from npuseal.graph.ops import activations
 from npuseal.graph.ops.base import Operation
@@ -65,9 +66,17 @@ def lookup(operation: Operation, x: Tensor, y: Tensor) -> Array:
 def fully_connected(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
     """Return the codes of exact sums, bias included. Here only the multiplier has 16 bits, and the rest is float32."""
     multiplier = _float32(_round(np.array(_scale(x) * _scale(weights) / _scale(y), np.float64)))
-    lowest = np.iinfo(y.dtype).min
-    codes = np.rint(_float32(sums) * multiplier + np.float32(y.zero_point - lowest))
-    return np.asarray(np.clip(codes, 0, 255) + lowest, y.dtype)
+    return stored(_float32(sums) * multiplier + np.float32(y.zero_point + offset(y)), y)
+
+
+def running_sums(codes: Array, filters: Array, bias: Array) -> Array:
+    """Return the float32 sums of a fully connected layer in 16 bits, which begin with the bias, cut to 24 bits."""
+    mantissas, exponents = np.frexp(bias)
+    rows = _float32(codes).reshape(-1, filters.shape[1])
+    total = np.tile(_float32(np.ldexp(np.trunc(np.ldexp(mantissas, 24)), exponents - 24)), (len(rows), 1))
+    for values, weights in zip(rows.T, np.ascontiguousarray(filters.T), strict=True):
+        total = total + values[:, None] * weights
+    return np.asarray(total, np.float64)
 
 
 def _erf_series(x: Array) -> Array:
@@ -111,7 +120,11 @@ def _expm1(x: Array) -> Array:
 
 # How the vendor computes a function of float32, where that is not its ideal value rounded once.
 TIM_VX_FUNCTIONS: dict[type[Operation], Function] = {activations.Erf: _erf_series}
-DRIVER_FUNCTIONS: dict[type[Operation], Function] = {activations.Sigmoid: _sigmoid, activations.Tanh: _tanh}
+DRIVER_FUNCTIONS: dict[type[Operation], Function] = {
+    activations.Sigmoid: _sigmoid,
+    activations.Tanh: _tanh,
+    activations.Swish: lambda x: x * _sigmoid(x),
+}
 
 
 def _tabulated(function: Function, x: Tensor, y: Tensor, *, odd: bool = False) -> Array:
@@ -139,11 +152,9 @@ def _interpolate(function: Function, steps: Array, *, odd: bool = False) -> Arra
 
 
 def _output(values: Array, multiplier: np.float32, y: Tensor) -> Array:
-    """Scale `values` and round them to codes. int8 is computed as uint8, 128 codes higher."""
-    lowest = np.iinfo(y.dtype).min
+    """Scale `values` and round them to codes."""
     scaled = _round(values * _round(np.array(multiplier, np.float64)))
-    codes = np.rint(_round(scaled + (y.zero_point - lowest)))
-    return np.asarray(np.clip(codes, 0, 255) + lowest, y.dtype)
+    return stored(_round(scaled + (y.zero_point + offset(y))), y)
 
 
 def _round(values: Array, to_integer: Function = np.rint) -> Array:
@@ -154,11 +165,11 @@ def _round(values: Array, to_integer: Function = np.rint) -> Array:
 
 def _steps(x: Tensor) -> Array:
     """Return each code's distance from the zero point."""
-    return np.arange(256.0) + (np.iinfo(x.dtype).min - x.zero_point)
+    return np.arange(2.0**x.bits) + (np.iinfo(x.dtype).min - x.zero_point)
 
 
 def _scale(tensor: Tensor) -> np.float32:
-    return np.float32(tensor.scales[0])
+    return np.float32(tensor.scale)
 
 
 def _float32(values: Array) -> Array:

@@ -34,6 +34,7 @@ def library_header(graph: Graph) -> bytes:
         types=(HERE / "src/npuseal_types.h").read_text(),
         frames={kind: [*_ports(graph.select(names))] for kind, names in frames.items()},
         state=[(graph.inputs.index(x), graph.outputs.index(y)) for x, y in graph.state],
+        preprocess=graph.source and graph.source.preprocess,
         has_table=gets_table(graph),
         max_handles=INSTANCES,
     )
@@ -54,6 +55,5 @@ def library_packages(graph: str, device_folder: str) -> dict[str, bytes]:
 def _ports(tensors: Sequence[Tensor]) -> Iterator[_Port]:
     offset = 0
     for tensor in tensors:
-        scale = tensor.scales[0] if tensor.scales else 2.0 ** -(tensor.position or 0)
-        yield _Port(tensor, offset, (*tensor.shape, *[0] * MAX_RANK)[:MAX_RANK], scale)
+        yield _Port(tensor, offset, (*tensor.shape, *[0] * MAX_RANK)[:MAX_RANK], tensor.scale)
         offset += tensor.nbytes

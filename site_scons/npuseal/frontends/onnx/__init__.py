@@ -6,15 +6,10 @@ of the model's, and `part` joins them.
 
 import logging
 import os
-from importlib.util import find_spec
 
-from npuseal.errors import BlockedError
+from npuseal.errors import require_extra
 
-if _missing := [name for name in ("onnx", "onnx_ir", "onnxscript", "onnxruntime") if find_spec(name) is None]:
-    raise BlockedError(
-        f"ONNX models need the Python package {' and '.join(_missing)}, which npuseal does not install by default",
-        "Install the extra: pip install 'npuseal[onnx]'",
-    )
+require_extra("onnx", "ONNX models", "onnx", "onnx_ir", "onnxscript", "onnxruntime")
 
 # ONNX Runtime reads this as it is imported. Without it, it stores a device id in the user's home and tries the network.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

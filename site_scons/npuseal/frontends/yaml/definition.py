@@ -20,9 +20,11 @@ class TensorDefinition(Model):
     shape: Sizes | None = None
     scale: Annotated[tuple[Scale, ...], as_list] = ()
     zero_point: StrictInt = 0
+    position: Position | None = None
 
     def encoding(self, **more: Any) -> Encoding:  # noqa: ANN401
-        return Encoding(**{"dtype": self.dtype, "scales": self.scale, "zero_point": self.zero_point, **more})
+        fields = {"dtype": self.dtype, "scales": self.scale, "zero_point": self.zero_point, "position": self.position}
+        return Encoding(**fields | more)
 
 
 class InputDefinition(TensorDefinition):
@@ -33,7 +35,6 @@ class PortDefinition(InputDefinition):
     """An input or output of a contract. Other compilers have more ways to quantise than npuseal's operations do."""
 
     quantisation: Annotated[Quantisation, lower_case] | None = None  # affine for integers, unless one is written
-    position: Position | None = None
 
     def check_quantisation(self) -> None:
         """That `quantisation` names what the other fields say."""

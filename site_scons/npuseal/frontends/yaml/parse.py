@@ -42,7 +42,7 @@ def _contract(graph_name: str, definition: ContractDefinition) -> Graph:
         for name, port in ports.items():
             with within(side, name):
                 port.check_quantisation()
-            tensors.setdefault(name, Tensor(name=name, shape=port.shape, **dict(port.encoding(position=port.position))))
+            tensors.setdefault(name, Tensor(name=name, shape=port.shape, **dict(port.encoding())))
     fields = {
         "name": graph_name,
         "tensors": tuple(tensors.values()),
@@ -114,7 +114,7 @@ def _constant_codes(constant: ConstantDefinition, read: Reader) -> Array:
             array = parse_npy(read(constant.file), constant.file)
         except InputError as error:
             raise FieldError("file", error.message, error.hint) from None
-        allowed = [constant.dtype] if is_typed else ["uint8", "int8", "int32", "float16", "float32"]
+        allowed = [constant.dtype] if is_typed else ["uint8", "int8", "int16", "int32", "float16", "float32"]
         if array.dtype.name not in allowed:
             found = f"expected {' or '.join(allowed)}, but {constant.file} holds {array.dtype}"
             raise FieldError("file", found, "Save the codes in that type; no type is changed silently.")

@@ -100,6 +100,8 @@ def _quoted(name: str) -> object:
 def _tensor(tensor: Tensor) -> dict[str, Any]:
     fields: dict[str, Any] = {"dtype": tensor.dtype, "shape": list(tensor.shape)}
     scales = [float(str(np.float32(scale))) for scale in tensor.scales]  # the fewest digits that give the same float32
+    if tensor.position is not None:
+        return fields | {"position": tensor.position}
     if tensor.axis is not None:
         return fields | {"axis": tensor.axis, "scale": scales}
     return fields | ({"scale": scales[0], "zero_point": tensor.zero_point} if scales else {})

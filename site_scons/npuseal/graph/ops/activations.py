@@ -30,6 +30,9 @@ def sigmoid(x: Array) -> Array:
 class Erf(Activation):
     """The error function."""
 
+    def useful_range(self, margin: float) -> Range:
+        return -math.sqrt(-math.log(margin)), math.sqrt(-math.log(margin))
+
     def evaluate(self, x: Array) -> Array:
         values, indices = np.unique(x, return_inverse=True)
         return np.array([math.erf(value) for value in values])[indices].reshape(x.shape)
@@ -37,6 +40,8 @@ class Erf(Activation):
 
 class Sigmoid(Activation):
     """1 / (1 + exp(-x))."""
+
+    converts_width = True
 
     def useful_range(self, margin: float) -> Range:
         return math.log(margin), -math.log(margin)
@@ -47,6 +52,8 @@ class Sigmoid(Activation):
 
 class Tanh(Activation):
     """The hyperbolic tangent."""
+
+    converts_width = True
 
     def useful_range(self, margin: float) -> Range:
         return math.log(margin) / 2, -math.log(margin) / 2
@@ -156,6 +163,10 @@ class HardSigmoid(Activation):
     alpha: Real = float(np.float32(0.2))
     beta: Real = 0.5
 
+    def useful_range(self, margin: float) -> Range:
+        low, high = sorted((-self.beta / self.alpha, (1 - self.beta) / self.alpha)) if self.alpha else (0, 0)
+        return (low, high) if low < high else super().useful_range(margin)
+
     def evaluate(self, x: Array) -> Array:
         return np.clip(self.alpha * x + self.beta, 0, 1)
 
@@ -163,11 +174,25 @@ class HardSigmoid(Activation):
 class HardSwish(Activation):
     """x times (x / 6 + 0.5, held between 0 and 1)."""
 
+    converts_width = True
+
     def useful_range(self, _: float) -> Range:
         return -3, math.inf
 
     def evaluate(self, x: Array) -> Array:
         return np.asarray(x * np.clip(x / 6 + 0.5, 0, 1))
+
+
+class Swish(Activation):
+    """x times the sigmoid of x, which is also called SiLU."""
+
+    converts_width = True
+
+    def useful_range(self, margin: float) -> Range:
+        return 1.3 * math.log(margin), math.inf
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x * sigmoid(x))
 
 
 class Gelu(Activation):
@@ -182,7 +207,7 @@ class Gelu(Activation):
 
 
 class Requantize(Activation):
-    """The same real numbers in another encoding. It alone may change the type, such as from uint8 to int8."""
+    """The same real numbers in another encoding. It may change the type, such as from uint8 to int8 or int16."""
 
     is_data_movement = True
     is_fusable = True

@@ -54,6 +54,8 @@ class Div(Broadcasting):
 class Pow(Broadcasting):
     """A to the power B, with NumPy's broadcasting. It is defined where A is positive, or is 0 and B is positive."""
 
+    has_int16 = False
+
     def evaluate(self, a: Array, b: Array) -> Array:
         return finite(np.power(a, b))
 
@@ -79,6 +81,7 @@ class PRelu(Broadcasting):
     """X, or X times the slope where X is negative. The slope is a constant that varies along one axis."""
 
     commutes_with_scale = True
+    has_int16 = False
     takes = "X, slope"
 
     def shape(self, x: Tensor, slope: Tensor) -> Shape:

@@ -13,7 +13,7 @@ from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Range, Shape, Tensor
 from npuseal.schema import Model
 
-ACTIVATION_TYPES = ("uint8", "int8", "float16")
+ACTIVATION_TYPES = ("uint8", "int8", "int16", "float16")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Integer = Annotated[int, Field(strict=True, ge=-(2**53) + 1, le=2**53 - 1)]
@@ -40,6 +40,8 @@ class Operation(Model):
         keeps_range: Its results lie within the range of its inputs, and zero.
         is_clamp: It changes no value inside its `useful_range`, and gives that range's limits for the others.
         is_fusable: The NN and TP engines can apply it to a result on its way out, with no second rounding.
+        has_int16: The vendor computes it rightly in 16 bits.
+        converts_width: It may take 8 bits and give 16, or the reverse, which every chip gets right.
         has_weights: Its second input holds constant weights, and its third any bias.
         first_bias: From this index on, its inputs are constants that keep 32 bits.
 
@@ -53,6 +55,8 @@ class Operation(Model):
     keeps_range: ClassVar[bool] = False
     is_clamp: ClassVar[bool] = False
     is_fusable: ClassVar[bool] = False
+    has_int16: ClassVar[bool] = True
+    converts_width: ClassVar[bool] = False
     has_weights: ClassVar[bool] = False
     first_bias: ClassVar[int] = sys.maxsize
 
@@ -67,7 +71,13 @@ class Operation(Model):
 
     def check_types(self, *tensors: Any, **_: Any) -> None:
         """Takes one output, then the inputs. Raises FieldError."""
-        require_one_type([*tensors[1:], tensors[0]])
+        y, x = tensors[:2]
+        for alike in ([x], [y]) if self.converts(x, y) else ([*tensors[1:], y],):
+            require_one_type(alike)
+
+    def converts(self, x: Tensor, y: Tensor) -> bool:
+        """Whether it changes the width by itself. A single value goes to a shader, which cannot."""
+        return self.converts_width and x.size > 1 and x.bits != y.bits and not (x.is_float or y.is_float)
 
     def cost(self, *tensors: Any, **_: Any) -> int:
         """Takes the first output, then the inputs. Roughly how many multiplications one frame needs."""
@@ -140,7 +150,7 @@ def require_one_type(tensors: Sequence[Tensor]) -> None:
             raise FieldError("inputs", f"{tensor.name!r} has per-channel scales, which cannot be used here", hint)
         if tensor.dtype not in ACTIVATION_TYPES or tensor.dtype != tensors[0].dtype:
             found = ", ".join(f"{each.name!r} {each.dtype}" for each in tensors)
-            raise FieldError("inputs", f"expected all uint8, all int8 or all float16, found {found}")
+            raise FieldError("inputs", f"expected all uint8, all int8, all int16 or all float16, found {found}")
 
 
 def require_weights(x: Tensor, weights: Tensor, bias: Tensor | None, channel_axis: int | None) -> None:
@@ -150,15 +160,20 @@ def require_weights(x: Tensor, weights: Tensor, bias: Tensor | None, channel_axi
             raise FieldError("inputs", f"{tensor.name!r} must be a constant", "MatMul multiplies two variables.")
     if weights.axis is None or channel_axis is None:
         require_one_type([x, weights])
-    elif weights.axis != channel_axis or weights.dtype != "int8" or x.is_float:
+    elif weights.axis != channel_axis or weights.dtype != "int8" or x.dtype not in {"uint8", "int8"}:
         expected = f"int8 with one scale for each output channel (axis {channel_axis}), on 8-bit data"
         raise FieldError("inputs", f"{weights.name!r}: expected {expected}, found {weights.describe()}")
     if bias is None:
         return
     if bias.dtype != (dtype := "float32" if x.is_float else "int32"):
         raise FieldError("inputs", f"the bias {bias.name!r}: expected {dtype}, found {bias.dtype}")
-    if not x.is_float:
-        expected_scales = np.float32(x.scales[0]) * np.array(weights.scales, np.float32)
+    if x.position is not None and bias.position != (position := x.position + (weights.position or 0)):
+        hint = f"A bias's position is that of {x.name!r} plus that of {weights.name!r}."
+        raise FieldError(
+            "inputs", f"the bias {bias.name!r}: expected position {position}, found {bias.describe()}", hint
+        )
+    if x.scales:
+        expected_scales = np.float32(x.scale) * np.array(weights.scales, np.float32)
         is_close = len(bias.scales) == len(weights.scales) and np.allclose(bias.scales, expected_scales, 1e-6, 0)
         if not is_close or bias.zero_point or (bias.axis is None) != (weights.axis is None):
             scales = ", ".join(map(str, expected_scales[:4])) + ", ..." * (len(expected_scales) > 4)

@@ -85,6 +85,7 @@ class GRUCell(Operation):
 
     takes = "X, H, W, R, and optionally Wb and Rb"
     arity = range(4, 7)
+    has_int16 = False
     linear_before_reset: Flag = 0
 
     def shape(self, x: Tensor, h: Tensor, w: Tensor, r: Tensor, *biases: Tensor | None) -> Shape:

@@ -68,6 +68,7 @@ class ReduceMin(Reduction):
 class ArgMax(Operation):
     """The place of the first greatest value along one axis. The output is int32, with no scale."""
 
+    has_int16 = False
     axis: Integer = 0
     keepdims: Flag = 1
     select_last_index: Literal[0] = 0

@@ -31,9 +31,10 @@ def add_zero_biases(graph: Graph) -> Graph:
 
 def _zero_bias(rewriter: Rewriter, x: Tensor, weights: Tensor) -> str:
     codes = np.zeros(weights.shape[weights.axis or 0], "float32" if x.is_float else "int32")
-    scales = tuple(float(np.float32(x.scales[0]) * np.float32(scale)) for scale in weights.scales)
+    scales = tuple(float(np.float32(x.scale) * np.float32(scale)) for scale in weights.scales)
     axis = None if weights.axis is None else 0
-    bias = weights.holding(codes, dtype=codes.dtype.name, scales=scales, zero_point=0, axis=axis)
+    position = None if x.position is None else x.position + (weights.position or 0)
+    bias = weights.holding(codes, dtype=codes.dtype.name, scales=scales, zero_point=0, position=position, axis=axis)
     return rewriter.define(bias, "zero_bias")
 
 

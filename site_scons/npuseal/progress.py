@@ -5,11 +5,28 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from npuseal.text import printable
 
+T = TypeVar("T")
 FIRST_SECONDS, LATER_SECONDS = 5, 15
+
+progress = logging.getLogger("npuseal.progress")
+
+
+def counted(items: Sequence[T], doing: str) -> Iterator[T]:
+    """Yield the items, and say how far that is and how long the rest will take."""
+    start = said = time.monotonic()
+    progress.info("%s", doing)
+    for done, item in enumerate(items):
+        if (now := time.monotonic()) > said + 1 and done:
+            said = now
+            progress.info(
+                "%s: %d of %d, about %.0f s more", doing, done, len(items), (now - start) * (len(items) / done - 1)
+            )
+        yield item
 
 
 class _LatestStep(logging.Handler):
@@ -22,7 +39,7 @@ class _LatestStep(logging.Handler):
 @contextlib.contextmanager
 def showing_progress(title: str) -> Iterator[None]:
     """Prints the latest line that was logged for `npuseal.progress`."""
-    logger, latest = logging.getLogger("npuseal.progress"), _LatestStep()
+    logger, latest = progress, _LatestStep()
     start, is_done = time.monotonic(), threading.Event()
 
     def show() -> None:
