@@ -7,12 +7,12 @@ import numpy as np
 from npuseal.conformance.quantisation import Stream
 from npuseal.data.pictures import PictureInput
 from npuseal.errors import InputError
-from npuseal.graph.builder import GraphBuilder
-from npuseal.graph.model import Arrays, Encoding, Graph, UniqueNames
+from npuseal.graph.model import Arrays, Graph, Node, Tensor, UniqueNames
+from npuseal.graph.ops.base import Operation
+from npuseal.graph.ops.layout import Reshape, Transpose
+from npuseal.graph.ops.windows import Conv
 from npuseal.graph.state import stream_view
 from npuseal.preprocess import Folded, Preprocess
-
-BYTES, FLOATS = Encoding(dtype="uint8", scales=[1.0]), Encoding(dtype="float32")
 
 
 class Pixels:
@@ -50,21 +50,23 @@ def _taking_pixels(graph: Graph, name: str, picture: PictureInput) -> Graph:
     x, how, channels = graph.by_name[name], picture.preprocess, picture.pixel_shape[-1]
     gains = np.eye(channels)[:: -1 if how.channels == "bgr" else 1] / np.reshape(how.std, (-1, 1))
     offsets = np.broadcast_to(-np.divide(how.mean, how.std), channels)
-    builder, fresh = GraphBuilder(graph.name), UniqueNames({*graph.by_name, *(node.name for node in graph.nodes)})
-    pixels = builder.input(fresh("pixels"), (1, *picture.pixel_shape), BYTES).name
-    weights = builder.constant(fresh("pixels/gains"), gains[..., None, None].astype(np.float32), FLOATS).name
-    bias = builder.constant(fresh("pixels/offsets"), offsets.astype(np.float32), FLOATS).name
-    steps = [("Transpose", [], {"perm": [0, 3, 1, 2]}), ("Conv", [weights, bias], {})]
-    steps += [("Transpose", [], {"perm": [0, 2, 3, 1]})] * (not picture.is_planar)
-    steps += [("Reshape", [], {"shape": list(x.shape)})] * (len(x.shape) == 3)
-    last = pixels
-    for number, (op, constants, attributes) in enumerate(steps, 1):
-        result = name if number == len(steps) else fresh(f"pixels/{number}")
-        builder.node(op, [last, *constants], {result: FLOATS}, attributes, fresh(f"pixels/{op}"))
-        last = result
-    front = builder.build([name])
+    fresh = UniqueNames({*graph.by_name, *(node.name for node in graph.nodes)})
+    tensors = [Tensor(name=fresh("pixels"), shape=(1, *picture.pixel_shape), dtype="uint8", scales=(1.0,))]
+    weights, bias = (
+        Tensor(name=fresh(f"pixels/{word}"), shape=(), dtype="float32").holding(reals.astype(np.float32))
+        for word, reals in (("gains", gains[..., None, None]), ("offsets", offsets))
+    )
+    steps: list[tuple[Operation, list[Tensor]]] = [(Transpose(perm=(0, 3, 1, 2)), []), (Conv(), [weights, bias])]
+    steps += [(Transpose(perm=(0, 2, 3, 1)), [])] * (not picture.is_planar) + [(Reshape.to(x.shape), [])]
+    nodes = []
+    for operation, constants in steps:
+        op, (shape,) = type(operation).__name__, operation.shapes(inputs := [tensors[-1], *constants])
+        y = x if op == "Reshape" else Tensor(name=fresh(f"pixels/{op}"), shape=shape, dtype="float32")
+        names = tuple(each.name for each in inputs)
+        nodes.append(Node(name=fresh(op), op=op, inputs=names, outputs=(y.name,), attributes=operation.attributes))
+        tensors.append(y)
     return graph.replace(
-        tensors=(*(each for each in front.tensors if each.name != name), *graph.tensors),
-        nodes=front.nodes + graph.nodes,
-        inputs=tuple(pixels if each == name else each for each in graph.inputs),
+        tensors=(weights, bias, *tensors[:-1], *graph.tensors),
+        nodes=(*nodes, *graph.nodes),
+        inputs=tuple(tensors[0].name if each == name else each for each in graph.inputs),
     )

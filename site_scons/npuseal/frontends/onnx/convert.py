@@ -187,7 +187,8 @@ def _encoded(value: ir.Value, node: ir.Node, dtype: str) -> Tensor:
         raise FieldError("", f"expected codes of 8 or 16 bits, found {dtype}")
     zero_point = int(zero.item()) - UNSIGNED_OFFSET * (dtype == "uint16")
     encoding = {"dtype": dtype.replace("uint16", "int16"), "scales": [scale.item()], "zero_point": zero_point}
-    check_tensor(tensor := Tensor(name=value.name, shape=_shape(value), **encoding))
+    tensor = Tensor(name=value.name, shape=_shape(value), **encoding)
+    check_tensor(tensor, is_contract=tensor.bits == 16)  # the quantiser makes it fixed-point
     return tensor
 
 

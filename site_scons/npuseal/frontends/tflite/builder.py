@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from npuseal.frontends.onnx.loading import OPSET
 from npuseal.frontends.tflite.model import Tensor
 from npuseal.graph.model import Array, Shape, UniqueNames
 
+OPSET = 21  # the first whose Q and DQ have 16 bits
 LINEAR = "/linear"  # follows the name of a result, before its fused activation
 # The least and greatest result of each activation that is a Clip.
 BOUNDS = {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -23,15 +23,15 @@ class UnsupportedError(Exception):
 
 
 def is_quantised(tensor: Tensor) -> bool:
-    """False for float32. Raises UnsupportedError unless the tensor is that, or has usable 8-bit codes."""
+    """False for float32. Raises UnsupportedError unless the tensor is that, or has usable codes."""
     if tensor.unreadable:
         raise UnsupportedError(f"{tensor.unreadable} tensors are not supported")
     if 0 in tensor.shape:
         raise UnsupportedError("empty tensors are not supported")
     if tensor.dtype == "float32":
         return False
-    if tensor.dtype not in {"uint8", "int8"}:
-        raise UnsupportedError(f"expected float32, uint8 or int8, found {tensor.dtype}")
+    if tensor.dtype not in {"uint8", "int8", "int16"}:
+        raise UnsupportedError(f"expected float32, uint8, int8 or int16, found {tensor.dtype}")
     if not tensor.scales or not all(0 < scale < math.inf for scale in tensor.scales):
         raise UnsupportedError(f"expected {tensor.dtype} with a positive scale, found a tensor without one")
     if len(tensor.scales) > 1 and tensor.data is None:

@@ -84,42 +84,44 @@ class State:
 
 
 class _Step:
-    """One step of an LSTM. LiteRT's inner values have 16 bits; these have 8, over the same ranges."""
+    """One step of an LSTM. In an integer one the inner values have 16 bits, as LiteRT's do."""
 
     def __init__(self, builder: Builder, op: Operator, shape: tuple[int, int]) -> None:
         self.builder, self.op, self.shape = builder, op, shape
         stored = input_of(op, CELL)
         self.limit = min(op.options.cell_clip or np.inf, stored.scales[0] * 2**15 if stored.scales else np.inf)
-        if is_quantised(op.outputs[0]) and not 0 < self.limit < np.inf:
+        if is_quantised(op.outputs[0]) and not (stored.scales and self.limit > 0):
             raise UnsupportedError("expected a positive scale for its cell")
 
-    def tensor(self, low: float = -1, high: float = 1, like: Tensor | None = None, name: str = "") -> Tensor:
+    def tensor(self, limit: float = 1, like: Tensor | None = None, name: str = "") -> Tensor:
         y = self.builder.like(self.op.outputs[0], "/step", self.shape)
         if like is None and is_quantised(y):
-            y = replace(y, scales=((high - low) / 256,), zero_points=(np.iinfo(y.dtype).min + 128 * (low < 0),))
+            y = replace(y, dtype="int16", scales=(limit / 2**15,), zero_points=(0,))
         return replace(y, name=name or y.name)
 
     def cell(self, name: str = "") -> Tensor:
-        return self.tensor(-self.limit, self.limit, name=name)
+        return self.tensor(
+            input_of(self.op, CELL).scales[0] * 2**15 if is_quantised(self.op.outputs[0]) else 1, name=name
+        )
 
     def add(self, op_type: str, result: Tensor, *inputs: Tensor, **attributes: int) -> Tensor:
         self.builder.apply(op_type, inputs, [result], activation="NONE", is_main=False, **attributes)
         return result
 
     def gate(self, number: int, x: Tensor, hidden: Tensor) -> Tensor:
-        sums = [self.tensor(-GATE_LIMIT, GATE_LIMIT) for _ in range(3)]
+        sums = [self.tensor(limit) for limit in (GATE_LIMIT, 2 * GATE_LIMIT, GATE_LIMIT)]
         weights, recurrent, bias = (input_of(self.op, place + number) for place in (WEIGHTS, RECURRENT, BIASES))
         if any(each.data is None for each in (weights, recurrent, bias)) or is_quantised(weights) != is_quantised(x):
             raise UnsupportedError("its weights must be constant, and quantised just if its input is")
         self.add("Gemm", sums[0], x, weights, bias, transB=1)
         self.add("Add", sums[2], sums[0], self.add("Gemm", sums[1], hidden, recurrent, transB=1))
-        return self.add("Tanh", self.tensor(), sums[2]) if number == 2 else self.add("Sigmoid", self.tensor(0), sums[2])
+        return self.add("Tanh" if number == 2 else "Sigmoid", self.tensor(), sums[2])
 
     def __call__(self, x: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
         entry, forget, new, output = (self.gate(number, x, hidden) for number in range(4))
         kept, added = self.add("Mul", self.cell(), forget, cell), self.add("Mul", self.tensor(), entry, new)
         cell = self.add("Add", self.cell(), kept, added)
-        if not is_quantised(cell) and self.limit < np.inf:  # codes saturate by themselves
+        if self.limit < (cell.scales[0] * 2**15 if is_quantised(cell) else np.inf):
             bounds = (np.array(each, np.float32) for each in (-self.limit, self.limit))
             self.builder.apply("Clip", [cell, *bounds], [cell := self.cell()], is_main=False)
         return self.add("Mul", self.tensor(like=hidden), output, self.add("Tanh", self.tensor(), cell)), cell

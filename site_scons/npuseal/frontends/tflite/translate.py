@@ -11,10 +11,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from npuseal.frontends.onnx.loading import OPSET
 from npuseal.frontends.onnx.source import STATE
 from npuseal.frontends.onnx.values import OPERATOR, UNTRANSLATED
-from npuseal.frontends.tflite.builder import Builder, UnsupportedError
+from npuseal.frontends.tflite.builder import OPSET, Builder, UnsupportedError
 from npuseal.frontends.tflite.indices import INDEX_OPERATORS
 from npuseal.frontends.tflite.model import NUMPY_TYPES, Model, Operator, Tensor
 from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
@@ -71,7 +70,7 @@ def translate(model: Model) -> ModelProto:
     opsets = [helper.make_opsetid("", OPSET)]
     if any(node.domain == UNTRANSLATED for node in nodes):
         opsets.append(helper.make_opsetid(UNTRANSLATED, 1))
-    result = helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="npuseal")
+    result = helper.make_model(graph, opset_imports=opsets, ir_version=10, producer_name="npuseal")
     for x, y in pairs.items():
         result.metadata_props.add(key=STATE + x.name, value=y.name)
     return result

@@ -9,6 +9,7 @@ from npuseal.graph.model import Graph
 from npuseal.graph.passes.activations import remove_redundant_activations
 from npuseal.graph.passes.axes import fold_axes
 from npuseal.graph.passes.biases import add_zero_biases
+from npuseal.graph.passes.ceilings import lift_channels_to_their_ceilings, move_ceilings_into_ranges
 from npuseal.graph.passes.reshapes import merge_reshapes
 from npuseal.graph.passes.transposed_convolutions import expand_transposed_convolutions
 from npuseal.graph.passes.transposes import cancel_transposes, fold_transposes_into_weights
@@ -23,6 +24,8 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     merge_reshapes,  # a Reshape that does nothing would keep two Transposes apart
     cancel_transposes,
     fold_transposes_into_weights,
+    move_ceilings_into_ranges,
+    lift_channels_to_their_ceilings,
     fold_axes,
     merge_reshapes,
 )
