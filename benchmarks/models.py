@@ -4,13 +4,13 @@ MODELS holds the models' files, and DATA the unpacked Debian packages python3-sk
 """
 
 import argparse
+import os
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from measure import new_project, once
 from model_inputs import MODELS, Recipe
@@ -41,6 +41,9 @@ def litert(path: Path, frames: Array, recipe: Recipe) -> Array:
 
 
 def onnx_runtime(path: Path, frames: Array, recipe: Recipe) -> Array:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import; without it, ONNX Runtime tries the network
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session, rows = onnxruntime.InferenceSession(path, options), []

@@ -1,13 +1,13 @@
 """Clean a 16 kHz recording with the first stage of DTLN, from its ONNX file through a sealed bundle."""
 
 import argparse
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import soundfile
 from pystoi import stoi
 
@@ -53,6 +53,9 @@ def sealed_masker(session: runtime.Session) -> Masker:
 
 
 def float_masker(model: Path) -> Masker:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import; without it, ONNX Runtime tries the network
+    import onnxruntime
+
     session, feeds = onnxruntime.InferenceSession(model), {STATE_IN: np.zeros((1, 2, 128, 2), np.float32)}
 
     def masker(magnitudes: Array) -> Array:
