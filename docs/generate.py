@@ -1,4 +1,4 @@
-"""./run python docs/generate.py: write the pages that come from definitions in the code."""
+"""./run python docs/generate.py: write the pages and tables that come from definitions in the code."""
 
 import inspect
 import re
@@ -8,21 +8,39 @@ from pathlib import Path
 
 import npuseal
 from npuseal.backend.chip.rules import RULES as ARITHMETIC_RULES
+from npuseal.backend.faults import FAULTS
+from npuseal.findings import FINDINGS
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import Operation
 from npuseal.policy.rules import RULES
 from npuseal.project import Project
 
 DOCS = Path(__file__).resolve().parent
+MARK = "<!-- This table is written by docs/generate.py. -->\n\n"
 
 
-def page(title: str, introduction: str, columns: list[str], rows: Iterable[list[str]]) -> str:
-    table = [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows)]
-    return "\n".join([f"# {title}", "", "<!-- Written by docs/generate.py. -->", "", introduction, "", *table, ""])
+def table(columns: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (columns, *rows)]
+    return "\n".join([lines[0], "|---" * len(columns) + "|", *lines[1:], ""])
+
+
+def page(title: str, *parts: str) -> str:
+    return "\n\n".join([f"# {title}", "<!-- Written by docs/generate.py. -->", *map(str.strip, parts)]) + "\n"
+
+
+def with_table(file: str, columns: list[str], rows: Iterable[list[str]]) -> str:
+    """A page that is written by hand, but for the table after its mark."""
+    before, rest = (DOCS / file).read_text().split(MARK)
+    return before + MARK + table(columns, rows) + re.sub(r"\A(\|.*\n)*", "", rest)
 
 
 def names(items: Iterable[str]) -> str:
     return ", ".join(f"`{item}`" for item in items)
+
+
+def findings() -> str:
+    rows = ([f"`{name}`", each.meaning, each.advice.removesuffix(".")] for name, each in FINDINGS.items())
+    return with_table("checks.md", ["Finding", "Means", "Advice"], rows)
 
 
 def rules() -> str:
@@ -40,8 +58,7 @@ def rules() -> str:
         ]
         for rule in RULES.values()
     )
-    introduction = "Rule ids are stable. [Policy](policy.md) says how to apply the rules and set their values."
-    return page("Policy rules", introduction, ["Rule", "Proves", "Cannot see", "Values", "In"], rows)
+    return with_table("policy.md", ["Rule", "Proves", "Cannot see", "Values", "In"], rows)
 
 
 def operations() -> str:
@@ -63,8 +80,15 @@ A bias is `int32`, with the input's scale times the weights' and zero point 0; f
 Per-channel weights work, but on some chips they take the vendor's compiler many seconds for each layer.
 The vendor's optimiser refuses a few valid graphs, such as some with a Slice after a Transpose; the build then fails.
 
-Every operation is tested on the simulator. You can [add one](adding-an-operation.md)."""
-    return page("Operations", introduction, ["Operation", "Inputs", "Attributes", "Notes"], rows)
+Every operation is tested on the simulator. You can [add one](architecture.md#adding-an-operation)."""
+    return page(
+        "Operations",
+        introduction,
+        table(["Operation", "Inputs", "Attributes", "Notes"], rows),
+        "## The vendor's faults",
+        "The vendor's compiler gets some valid graphs wrong. npuseal goes round these cases by itself.",
+        table(["Fault", "Way round"], ([" ".join(each.symptom.split()), each.way_round] for each in FAULTS.values())),
+    )
 
 
 def arithmetic_rules() -> str:
@@ -77,10 +101,10 @@ def arithmetic_rules() -> str:
         for name, rule in ARITHMETIC_RULES.items()
     )
     introduction = """\
-Each is one way in which [a chip computes](arithmetic.md) a node, and its name begins with its engine. A rule is within
-1 code of the ideal result unless its row says otherwise. Two more names occur: `moved`, for a node that only chooses
-among its operands' codes, and `unmodelled`, for a node with no rule."""
-    return page("Arithmetic rules", introduction, ["Rule", "For", "Computes"], rows)
+Each is one way in which [a chip computes](checks.md#what-is-modelled) a node, and begins with its engine's name. A rule
+is within 1 code of the ideal result unless its row says otherwise. Two more names occur: `moved`, for a node that only
+chooses among its operands' codes, and `unmodelled`, for a node with no rule."""
+    return page("Arithmetic rules", introduction, table(["Rule", "For", "Computes"], rows))
 
 
 def public_api() -> Iterator[tuple[str, object]]:
@@ -130,32 +154,30 @@ def call(name: str, value: object) -> str:
 
 
 def python() -> str:
-    rows = []
-    for name, value in public_api():
-        docstring = inspect.cleandoc(value.__doc__ or "")
-        shown = f"`{call(name, value)}`" if "." in name else f"**`{call(name, value)}`**"
-        rows.append([shown, docstring.partition("\n")[0], names(section(docstring, "Raises"))])
+    """A row for each name in `__all__`. What each member does is left to `help`."""
+    api, rows = dict(public_api()), []
+    for name in npuseal.__all__:
+        if name in api:
+            members = [call(key.removeprefix(f"{name}."), api[key]) for key in api if key.startswith(f"{name}.")]
+            summary = inspect.cleandoc(api[name].__doc__ or "").partition("\n")[0]
+            rows.append([f"`{call(name, api[name])}`", summary, names(members)])
     introduction = """\
 A program imports the names below from `npuseal` itself. They are its `__all__`, and each is loaded on first use.
 `help(npuseal.Project)` prints the full docstrings, with each argument, result and error. The package is typed, and
 `Array` is its name for any NumPy array. npuseal's own errors are subclasses of `NpusealError`; nothing here exits.
 
-```python
-import numpy as np
-from npuseal import Project, runtime
-
-with runtime.open("dist/erf_mask-sim.tar", mode="strict", project=Project.here()) as erf:
-    print(erf(np.full(481, 160, np.uint8))[0])  # 236
-```
-
-[Applications](applications.md#on-the-host) explains sessions. [simulate.py](../examples/c/simulate.py) runs a program
-of its own on the virtual device. For a whole ONNX model, see [`npuseal.onnx.session`](onnx.md#running-a-model).
-
-## Reference"""
-    return page("Python API", introduction, ["Name", "Summary", "Raises"], rows)
+[Applications](applications.md#on-the-host) has examples of `runtime.open` and of `npuseal.onnx.session`.
+[simulate.py](../examples/c/simulate.py) runs a program of its own on the virtual device."""
+    return page("Python API", introduction, table(["Name", "Summary", "Members"], rows))
 
 
-PAGES = {"rules.md": rules, "operations.md": operations, "arithmetic-rules.md": arithmetic_rules, "python.md": python}
+PAGES = {
+    "checks.md": findings,
+    "policy.md": rules,
+    "operations.md": operations,
+    "arithmetic-rules.md": arithmetic_rules,
+    "python.md": python,
+}
 
 if __name__ == "__main__":
     for file, generate in PAGES.items():

@@ -30,7 +30,7 @@ def test_the_commands_work_and_print_what_is_shown(tmp_path, page):
 
 @pytest.mark.slow
 def test_the_walk_through_adds_an_operation_with_one_file(tmp_path):
-    checkout, page = Folder.checkout(tmp_path / "npuseal"), "docs/adding-an-operation.md"
+    checkout, page = Folder.checkout(tmp_path / "npuseal"), "docs/architecture.md"
     checkout.write("site_scons/npuseal/graph/ops/mish.py", blocks(page, "python")[0])
     checkout.write("graphs/mish/graph.yaml.j2", blocks(page, "yaml")[0])
     assert "Sealed dist/mish-sim.tar" in checkout.scons("graph=mish").stdout
@@ -55,7 +55,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_example_sconstruct_builds_what_it_says(project):
     project.write("model.tflite", small_classifier())
-    project.write("SConstruct", blocks("docs/scons.md", "python")[0])
+    project.write("SConstruct", blocks("docs/building.md", "python")[0])
     assert project.scons().stdout.count("Sealed dist/") == 3
     assert project.digest("keywords", "imx8mp") in (project / "dist/keywords.html").read_text()
 
@@ -71,7 +71,6 @@ def test_the_example_policy_is_valid(project):
     assert [waiver.rule for waiver in Project(project.root).policy("compile").waivers] == ["symbol-versions"]
 
 
-@pytest.mark.parametrize("page", ["docs/applications.md", "docs/python.md"])
-def test_the_python_example_prints_what_it_shows(built, page):
-    (code,) = blocks(page, "python")
+def test_the_python_example_prints_what_it_shows(built):
+    code = blocks("docs/applications.md", "python")[0]
     assert built.run(sys.executable, "-c", code).stdout == code.rpartition("# ")[2]
