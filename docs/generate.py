@@ -45,16 +45,24 @@ def findings() -> str:
 
 def rules() -> str:
     project = Project(DOCS.parent)
-    used = {
-        name: {rule.id for rule in project.policy(name).rules} for name in project.policies() if name != "generated"
-    }
+    used = {name: {rule.id for rule in project.policy(name).rules} for name in project.policies()}
+
+    def policies_with(rule: str) -> str:
+        """Without those that only inherit it."""
+        found = [name for name in used if rule in used[name]]
+        return ", ".join(
+            name
+            for name in found
+            if not any(base.stem in found and base.stem != name for base in project.policy_files(name))
+        )
+
     rows = (
         [
             f"`{rule.id}`",
             rule.proves,
             rule.cannot_see,
             names(rule.model_fields),
-            ", ".join(name for name in used if rule.id in used[name]),
+            policies_with(rule.id),
         ]
         for rule in RULES.values()
     )
@@ -86,7 +94,7 @@ Every operation is tested on the simulator. You can [add one](architecture.md#ad
         introduction,
         table(["Operation", "Inputs", "Attributes", "Notes"], rows),
         "## The vendor's faults",
-        "The vendor's compiler gets some valid graphs wrong. npuseal goes round these cases by itself.",
+        "The vendor's compiler gets some valid graphs wrong. This is what npuseal does about each.",
         table(["Fault", "Way round"], ([" ".join(each.symptom.split()), each.way_round] for each in FAULTS.values())),
     )
 
