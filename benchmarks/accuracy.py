@@ -85,7 +85,9 @@ def row(model: Path, arguments: argparse.Namespace, scratch: Path) -> Iterator[s
     theirs = np.stack([each[y.name].ravel() for each in Original(file, translated).stream(frames, [y.name])])
     yield from (model.stem, top1(lambda: theirs))
     yield top1(lambda: by_onnx_runtime(model, x.name, fitted, scored, scratch), applies=x.is_float)
-    yield top1(lambda: by_aimet(arguments.aimet, model, fitted, scored, scratch), applies=x.is_float and arguments.aimet)
+    yield top1(
+        lambda: by_aimet(arguments.aimet, model, fitted, scored, scratch), applies=x.is_float and arguments.aimet
+    )
 
     np.save(scratch / "samples.npy", fitted)
     start = time.monotonic()

@@ -13,7 +13,10 @@ from aimet_onnx.cross_layer_equalization import equalize_model
 
 model, folder = onnx.load(sys.argv[1]), Path(sys.argv[2])
 fitted, scored = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("fitted", "scored"))
-name, per_tensor = model.graph.input[0].name, Path(aimet_onnx.__file__).parent / "common/quantsim_config/default_config.json"
+name, per_tensor = (
+    model.graph.input[0].name,
+    Path(aimet_onnx.__file__).parent / "common/quantsim_config/default_config.json",
+)
 equalize_model(model)
 simulation = aimet_onnx.QuantizationSimModel(model, quant_scheme="tf_enhanced", config_file=str(per_tensor))
 simulation.compute_encodings({name: np.array(each)} for each in fitted)

@@ -61,7 +61,14 @@ def saturated_then_scaled(s):
     return s.node("Add", s.node("Mul", x, s.constant(1, 4, 1, 1)), s.constant(1, 4, 1, 1))
 
 
+def widened_relu(s):
+    x = s.node("Conv", s.input(1, 8, 8, 8), s.constant(8, 8, 3, 3))
+    x, s.dtype = s.node("Relu", x, like=x), "int16"
+    return s.node("Conv", s.node("Requantize", x), s.constant(4, 8, 1, 1))
+
+
 SHOWN_BY = {
+    "widens": [widened_relu],
     "add_zero_biases": [lambda s: s.node("Conv", s.input(1, 4, 6, 6), s.constant(4, 1, 3, 3, axis=0), group=4)],
     "fold_axes": [MANY_AXES["Pad-1x3x1x1x4"]],
     "folding_switches": [saturated_then_scaled],

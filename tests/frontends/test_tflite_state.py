@@ -82,10 +82,10 @@ def test_a_float_lstm_is_calibrated_on_a_stream_and_keeps_its_state(tmp_path, me
 if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
 
     def test_a_public_integer_lstm_follows_litert():
-        """LiteRT's inner values have 16 bits, and the graph's have 8."""
         graph = import_model(path := Path(folder, "dtln_int8.tflite"), "m").graph
         x = graph.by_name[graph.inputs[0]]
         frames = x.quantise(np.random.default_rng(0).rayleigh(0.3, (FRAMES, *x.shape)))
         expected = litert_stream(path.read_bytes(), frames).astype(int)
         forgetful = np.concatenate([streamed(graph, frames[index : index + 1]) for index in range(FRAMES)])
-        assert np.abs(streamed(graph, frames) - expected).mean() < 3 < np.abs(forgetful - expected).mean()
+        assert np.abs(streamed(graph, frames) - expected).mean() < 1
+        assert np.abs(forgetful - expected).mean() > 3

@@ -124,7 +124,10 @@ CASES = {
     "Slice": lambda s: moved(s, "Slice", starts=[1, -4], ends=[3, 99], axes=[1, -1], steps=[1, 2]),
     "Concat": lambda s: s.node("Concat", s.input(2, 3, 4), s.input(2, 1, 4, scale=0.02), s.constant(2, 2, 4), axis=1),
     "Split": lambda s: s.split(s.input(2, 7, 3), axis=1, split=[2, 1, 4]),
-    **{op: lambda s, op=op: s.node(op, s.input(2, 150)) for op in ("Abs", "Neg", "Exp", "Elu", "HardSwish", "Gelu")},
+    **{
+        op: lambda s, op=op: s.node(op, s.input(2, 150))
+        for op in ("Abs", "Neg", "Exp", "Elu", "HardSwish", "Swish", "Gelu")
+    },
     **{op: lambda s, op=op: s.node(op, positive(s, 300)) for op in ("Sqrt", "Log")},
     "HardSigmoid": lambda s: s.node("HardSigmoid", s.input(300), alpha=0.25, beta=0.375),
     "Gelu-tanh": lambda s: s.node("Gelu", s.input(300), approximate="tanh"),

@@ -80,6 +80,8 @@ def add_operation(net, node, inputs, shape):
         return net.node("Squeeze", steps, [0, 1])
     if node.op == "Requantize":
         return net.node("Identity", *inputs)
+    if node.op == "Swish":
+        return net.node("Mul", *inputs, net.node("Sigmoid", *inputs))
     if node.op == "Split":
         names, sizes = [f"piece{number}" for number in range(len(node.outputs))], net.constant(attributes.pop("split"))
         net.nodes.append(helper.make_node("Split", [*inputs, sizes], names, **attributes))
@@ -133,6 +135,7 @@ def imported(model, inputs=(), outputs=(), samples=None, **options):
         path = Path(folder, "m.tflite" if isinstance(model, bytes) else "m.onnx")
         path.write_bytes(model if isinstance(model, bytes) else model.SerializeToString())
         if samples:
+            options.setdefault("method", "minmax")  # the search compiles, and has tests of its own
             np.savez(options.setdefault("calibrate", Path(folder, "data.npz")), **samples)
         found = import_model(path, "g", inputs=inputs, outputs=outputs, **options)
     return graph_of("g", graph_folder_files(found.graph)), found.notes

@@ -1,5 +1,6 @@
 """The verdict on a bundle: one result for each link, from what it seals."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -117,10 +118,12 @@ def _rounding(graph: Graph, arithmetic: Arithmetic | None, run: Qualification) -
     if arithmetic is None:
         detail = f"each output is within {count(graph.tolerance, 'code')} of the ideal result"
         return Within(bound=graph.tolerance, unit="codes", detail=detail)
-    if bound := max(graph.tolerance, *(step.bound for step in Reference(graph, arithmetic).steps)):
-        return Within(
-            bound=bound, unit="codes", detail=f"each node is within {count(bound, 'code')} of the ideal result"
-        )
+    steps = Reference(graph, arithmetic).steps
+    bounds = (math.ceil(step.bound / (256 if step.outputs[0].dtype == "int16" else 1)) for step in steps)
+    if bound := max(graph.tolerance, *bounds):
+        unit = ", counted in 8 bits," * any(step.outputs[0].dtype == "int16" for step in steps)
+        detail = f"each node is within {count(bound, 'code')}{unit} of the ideal result"
+        return Within(bound=bound, unit="codes", detail=detail)
     return Exact(detail="no node rounds")
 
 

@@ -53,7 +53,7 @@ def translate(node: ir.Node, shapes: list[Shape]) -> tuple[str, dict[str, Any]]:
             "split": [size[axis] if size and -len(size) <= axis < len(size) else 0 for size in sizes],
         }
     attributes.pop("storage_order", None)  # of a MaxPool's indices
-    neutral = NEUTRAL | ({"alpha": 1, "beta": 1} if op == "Gemm" else {})
+    neutral = NEUTRAL | ({"alpha": 1, "beta": 1} if op in {"Gemm", "Swish"} else {})
     attributes = {key: value for key, value in attributes.items() if neutral.get(key) != value}
     if op == "Resize":  # a rewrite has left only its height and width to change, wherever it could
         sizes = attributes.pop("sizes", ())

@@ -41,6 +41,7 @@ def export(graph: Graph, floats: Collection[str]) -> ModelProto:
     for node in graph.nodes:
         op_type, settings, attributes = _spelling(graph, node)
         inputs = [*map(reals.get, node.inputs), *(None if each is None else constant(each) for each in settings)]
+        inputs += [tape.op("Sigmoid", inputs)] if node.op == "Swish" else []
         results = tape.op_multi_out(op_type, inputs, attributes, num_outputs=len(node.outputs), name=node.name)
         for y, result in zip(graph.select(node.outputs), results, strict=True):
             codes[y.name] = converted(QUANTISE, y, result)
@@ -62,4 +63,4 @@ def _spelling(graph: Graph, node: Node) -> tuple[str, list[Array | None], dict[s
         np.array(attributes.pop(key), np.float32 if key in SCALARS else np.int64) if key in attributes else None
         for key in keys
     ]
-    return "Identity" if node.op == "Requantize" else node.op, settings, attributes
+    return {"Requantize": "Identity", "Swish": "Mul"}.get(node.op, node.op), settings, attributes

@@ -1,0 +1,55 @@
+"""16-bit fixed point through the real compiler and simulator."""
+
+import pytest
+
+from cases import CASES
+from npuseal.errors import InputError
+from sketches import Sketch, simulate
+
+EXACT = (
+    "Conv",
+    "Conv-depthwise",
+    "Gemm",
+    "Add",
+    "Sub",
+    "Mul",
+    "Relu",
+    "Sigmoid",
+    "Tanh",
+    "HardSwish",
+    "Swish",
+    "Concat",
+)
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_a_wide_node_is_exact(context, case):
+    sketch = Sketch("int16")
+    comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)), "imx8mp")
+    assert "unmodelled" not in rules
+    assert comparison.differing == 0
+
+
+@pytest.mark.parametrize("target", ["sim", *(pytest.param(x, marks=pytest.mark.slow) for x in ("imx8mp", "a311d"))])
+def test_a_network_may_change_its_width_both_ways(context, target):
+    s = Sketch()
+    x = s.node("Conv", s.input(1, 8, 8, 8), s.constant(8, 8, 3, 3))
+    s.dtype = "int16"
+    x, weights = s.node("Requantize", x), s.constant(8, 8, 1, 1)
+    x = s.node("Relu", s.node("Conv", x, weights, s.bias(8, x, weights)))
+    s.dtype = "uint8"
+    comparison, rules = simulate(
+        context, s.graph(s.node("Conv", s.node("Requantize", x), s.constant(4, 8, 1, 1))), target
+    )
+    assert "unmodelled" not in rules
+    assert comparison.differing == 0
+
+
+def test_what_the_vendor_gets_wrong_in_16_bits_is_refused():
+    s = Sketch("int16")
+    with pytest.raises(InputError, match="no right kernel for it in int16"):
+        s.graph(CASES["PRelu"](s))
+    s = Sketch("int16")
+    x, s.dtype = s.input(1, 4, 6, 6), "uint8"
+    with pytest.raises(InputError, match="expected all uint8, all int8, all int16"):
+        s.graph(s.node("Conv", x, s.constant(4, 4, 1, 1)))
