@@ -19,12 +19,13 @@ import numpy as np
 from npuseal import Array, Project, import_model
 from npuseal.backend.chip.reference import Reference
 from npuseal.conformance.fidelity import outputs_of
-from npuseal.conformance.original import Original, session_options
+from npuseal.conformance.original import Original
 from npuseal.conformance.probes import Prober
 from npuseal.data.pictures import PictureInput
 from npuseal.execution.settings import Settings
 from npuseal.frontends.models import read_model
 from npuseal.frontends.onnx.part import take_part
+from npuseal.frontends.onnx.running import session_options
 from npuseal.graph.model import Tensor
 from npuseal.preprocess import PRESETS, Preprocess
 

@@ -23,6 +23,7 @@ from npuseal.findings import GUESSED_RANGE, parse_findings
 from npuseal.frontends.models import ModelFile, read_model
 from npuseal.graph.model import Arrays, Graph, PerChannel, Shape
 from npuseal.graph.state import stream_view
+from npuseal.graph.timeouts import is_large
 from npuseal.graph.validate import validate
 from npuseal.project import Project
 from npuseal.quantise import DEFAULT_BUDGET, DEFAULT_METHOD, Method, quantiser
@@ -96,6 +97,7 @@ def import_model(
     settings: Settings | None = None,
     shapes: Mapping[str, Shape] | None = None,
     state: Mapping[str, str] | None = None,
+    stream: str = "",
     tolerance: int = 0,
     per_channel: PerChannel | None = None,
     accept: Sequence[str] = (),
@@ -118,6 +120,7 @@ def import_model(
         settings: What isolates the vendor's compiler, which the search runs.
         shapes: For an input whose sizes the model leaves open, its shape. By default, that of its samples.
         state: For an input of a streaming model, the output that feeds it. A TFLite model's own state is found.
+        stream: The name or index of the time axis of an ONNX model that is to take a frame at a time.
         tolerance: The graph's tolerance, in codes.
         per_channel: `nn` moves per-channel layers to the NN engine, and `shader` leaves them as they are.
         accept: The ids of findings that are to refuse nothing.
@@ -137,7 +140,7 @@ def import_model(
     if takes_pixels and not how:
         raise InputError("input=pixels needs to know the model's normalisation", "Give preprocess= or --preprocess.")
     data = open_data(Path(calibrate), how) if calibrate else None
-    file = read_model(Path(path), shapes, [*inputs, *outputs], data.shapes if data else lambda _: {})
+    file = read_model(Path(path), shapes, [*inputs, *outputs], data.shapes if data else lambda _: {}, stream)
     from npuseal.conformance.original import Original
     from npuseal.conformance.translation import judge_translation
     from npuseal.frontends.onnx.part import DoesNotFitError, take_part
@@ -160,10 +163,10 @@ def import_model(
 
     translated, outputs = part.graph, stream_view(part.graph).outputs
     is_runnable = not isinstance(translation, Unjudged) and original.counterparts.keys() >= {*outputs}
-    stream: Stream = partial(original.stream, names=outputs)
+    model: Stream = partial(original.stream, names=outputs)
     pixels = Pixels(translated, how) if how and (takes_pixels or not how.sample_rate) else None  # it must fit
     if pixels and takes_pixels:
-        translated, samples, stream = pixels.graph, samples and samples.map(pixels.from_model), pixels.feeding(stream)
+        translated, samples, model = pixels.graph, samples and samples.map(pixels.from_model), pixels.feeding(model)
 
     logger.info("quantising %s", path)
     try:
@@ -175,7 +178,7 @@ def import_model(
     graph = quantised.graph.replace(per_channel=per_channel or "shader", tolerance=tolerance)
     validate(graph := file.source.with_own_names(graph))
     measured, verdicts = judge_quantisation(
-        translated, graph, quantised.held_out or samples, stream if is_runnable else None, quantised.arithmetic
+        translated, graph, quantised.held_out or samples, model if is_runnable else None, quantised.arithmetic
     )
     if guessed := quantised.guessed:
         why = f"the range of {count(len(guessed), 'tensor')}, such as {guessed[0]!r}, could only be guessed from noise"
@@ -191,6 +194,7 @@ def import_model(
         float_inputs=tuple(x for x in stream_view(graph).inputs if x in floats and not graph.by_name[x].is_float),
         preprocess=how.for_pixels if how and takes_pixels else how,
         folded=pixels.folded if pixels and takes_pixels else None,
+        stream=stream,
         translation=translation,
         quantisation=(*results, *verdicts),
         fidelity=measured.model_copy(update={"are_held_out": bool(quantised.held_out)}) if is_runnable else None,
@@ -264,5 +268,5 @@ def _changed_types(file: ModelFile, graph: Graph) -> Iterator[str]:
 
 def _as_codes(graph: Graph, samples: Samples) -> Arrays:
     whole = with_state_values(graph, samples)
-    few = [whole[index] for index in range(0, len(whole), -(-len(whole) // VECTORS))]
+    few = [whole[index] for index in range(0, len(whole), -(-len(whole) // (2 if is_large(graph) else VECTORS)))]
     return {x.name: x.quantise(np.stack([each[x.name] for each in few])) for x in graph.select(graph.inputs)}

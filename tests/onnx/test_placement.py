@@ -18,9 +18,10 @@ from bundles import DEFAULTS
 from cases import CASES
 from models import Net, around, computed_shape, conv, imported, model_of, run
 from npuseal import runtime
-from npuseal.conformance.original import as_reals, session_options
+from npuseal.conformance.original import as_reals
 from npuseal.errors import InputError, RefusedError
 from npuseal.frontends.models import ModelFile
+from npuseal.frontends.onnx.running import session_options
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.oracle import Oracle
 from npuseal.onnx import session

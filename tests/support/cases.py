@@ -126,7 +126,7 @@ CASES = {
     "Split": lambda s: s.split(s.input(2, 7, 3), axis=1, split=[2, 1, 4]),
     **{
         op: lambda s, op=op: s.node(op, s.input(2, 150))
-        for op in ("Abs", "Neg", "Exp", "Elu", "HardSwish", "Swish", "Gelu")
+        for op in ("Abs", "Neg", "Exp", "Elu", "HardSwish", "Swish", "Mish", "Softplus", "Gelu")
     },
     **{op: lambda s, op=op: s.node(op, positive(s, 300)) for op in ("Sqrt", "Log")},
     "HardSigmoid": lambda s: s.node("HardSigmoid", s.input(300), alpha=0.25, beta=0.375),

@@ -140,6 +140,11 @@ def gelu(x: Array, *, approximate: int) -> Array:
     return activations.Gelu(approximate="tanh" if approximate else "none").evaluate(x)
 
 
+@kernel("SoftRelu")
+def softplus(x: Array) -> Array:
+    return np.asarray(np.logaddexp(0, x))
+
+
 @kernel("Prelu", "int axis = 0")
 def prelu(x: Array, slope: Array) -> Array:
     return np.where(x < 0, x * slope, x)

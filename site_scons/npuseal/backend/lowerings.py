@@ -179,6 +179,11 @@ def _gelu(op: activations.Gelu, plan: PlanBuilder, outputs: list[Tensor], x: Ten
 
 
 @lowering.register
+def _softplus(_: activations.Softplus, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
+    plan.add(kernels.softplus, [x], outputs)
+
+
+@lowering.register
 def _prelu(_: arithmetic.PRelu, plan: PlanBuilder, outputs: list[Tensor], x: Tensor, slope: Tensor) -> None:
     shape = (1,) * (len(x.shape) - len(slope.shape)) + slope.shape
     plan.add(kernels.prelu, [x, slope.model_copy(update={"shape": shape})], outputs)

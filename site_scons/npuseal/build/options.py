@@ -30,6 +30,7 @@ ARGUMENTS = {
     "vectors": ("made-up|samples", "whether a few of those samples are sealed, and so ship (default: made-up)"),
     "shape.KEY": ("1,3,48,192", "the sizes of the model's input KEY, where it leaves them open"),
     "state.KEY": ("OUTPUT", "the model's output that feeds its input KEY in the next frame"),
+    "stream": ("AXIS", "the time axis of a model that is to take a frame at a time: its name, or its index"),
     "tolerance": ("CODES", "the largest error allowed, in place of the graph's own"),
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
@@ -73,6 +74,7 @@ class Options(Settings):
     seals_samples: bool = False
     shapes: Pairs = ()
     state: Pairs = ()
+    stream: str = ""
     tolerance: int | None = None
     per_channel: Literal["shader", "nn"] | None = None
     targets: tuple[str, ...] = ("sim",)
@@ -129,6 +131,7 @@ def parse_options(
         seals_samples=_choice(given, "vectors", ("made-up", "samples")) == "samples",
         shapes=_prefixed(given, "shape."),
         state=_prefixed(given, "state."),
+        stream=given.get("stream", ""),
         tolerance=_number(given, "tolerance", 0xFFFF),
         per_channel=_choice(given, "per_channel", ("shader", "nn")),
         verbosity=_number(given, "verbose", 2) or 0,
@@ -173,8 +176,13 @@ def _check_model(options: Options) -> None:
         raise InputError(f"{'vectors' if options.seals_samples else 'method'}= goes with calibrate=")
     if options.budget != DEFAULT_BUDGET and not (options.calibrate and options.method == "search"):
         raise InputError("budget= goes with calibrate= and its search")
-    if (options.preprocess or options.takes_pixels) and not options.model:
-        raise InputError(f"{'preprocess' if options.preprocess else 'input'}= goes with model=")
+    for key, value in {
+        "preprocess": options.preprocess,
+        "input": options.takes_pixels,
+        "stream": options.stream,
+    }.items():
+        if value and not options.model:
+            raise InputError(f"{key}= goes with model=")
     if (options.shapes or options.state) and not options.model:
         raise InputError(f"{'shape' if options.shapes else 'state'}.KEY= goes with model=")
     if options.calibrate and not options.model:

@@ -41,6 +41,7 @@ def read_source(build: Build) -> Read:
             settings=options,
             shapes=parse_shapes(map("=".join, options.shapes)),
             state=dict(options.state),
+            stream=options.stream,
             tolerance=options.tolerance or 0,
             per_channel=options.per_channel,
             accept=options.accept,

@@ -41,7 +41,7 @@ def source(build: Build, under: Lister) -> Sources:
         named |= _folder("samples", data, under) if data and data.is_dir() else _given(samples=data)
         named |= _given(model=model, preprocess=how if isinstance(how, Path) else None)
         settings: list[object] = [overrides, options.method, options.shapes, options.state, options.seals_samples]
-        settings += [options.takes_pixels, how if isinstance(how, str) else None]
+        settings += [options.stream, options.takes_pixels, how if isinstance(how, str) else None]
         if data and options.method == "search":  # it asks the vendor's compiler about the chip
             settings += [options.budget, build.target_name, tools(build, under).settings]
             named |= target(build, under).files

@@ -43,6 +43,7 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
 @click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="For --calibrate.")
 @click.option("--shape", "shapes", multiple=True, metavar="INPUT=1,3,48,192", help="Fix an input's sizes.")
 @click.option("--state", multiple=True, metavar="INPUT=OUTPUT", callback=_pairs, help="Carry an output to an input.")
+@click.option("--stream", default="", metavar="AXIS", help="Take a frame of this time axis at a time.")
 @click.option("--vectors", type=click.Choice(["made-up", "samples"]), default="made-up", help="samples: seal a few.")
 @accept_option
 @click.option("--save-qdq", type=PATH, metavar="FILE", help="Also write the quantised model as ONNX, to a new file.")
@@ -61,6 +62,7 @@ def import_(
     method: Method,
     shapes: tuple[str, ...],
     state: dict[str, str],
+    stream: str,
     vectors: str,
     accept: tuple[str, ...],
     save_qdq: Path | None,
@@ -90,6 +92,7 @@ def import_(
             settings=Settings(sandbox=sandbox),
             shapes=parse_shapes(shapes),
             state=state,
+            stream=stream,
             tolerance=tolerance,
             accept=accept,
             seal_samples=vectors == "samples",

@@ -24,8 +24,9 @@ def original_of(path: Path, graph: Graph, inner: Iterable[str]) -> tuple[Origina
     """The model, and its name for each of the graph's inputs and outputs, and for those of `inner` that it has."""
     view, shapes = stream_view(graph), {x.name: x.shape for x in graph.select(graph.inputs)}
     kept = graph.inputs + graph.outputs
+    stream = graph.source.stream if graph.source else ""
     file = read_model(
-        path, None, kept, lambda declared: {x: shapes[x] for x in declared if x in shapes and None in declared[x]}
+        path, None, kept, lambda given: {x: shapes[x] for x in given if x in shapes and None in given[x]}, stream
     )
     source = file.source
     for side, some in (("input", view.inputs), ("output", view.outputs)):

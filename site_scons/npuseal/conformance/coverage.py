@@ -1,5 +1,6 @@
 """Choose vectors that exercise a network, and find where its values say enough for a fault to show."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -42,18 +43,18 @@ def overflows(reference: Reference, inputs: Arrays) -> Array:
     return ~(np.concatenate(list(peaks)) < np.finfo(np.float16).max)
 
 
-def choose_vectors(reference: Reference, inputs: Arrays) -> dict[str, dict[str, Array]]:
+def choose_vectors(reference: Reference, inputs: Arrays, most: int = MAX_CHOSEN) -> dict[str, dict[str, Array]]:
     """More frames, by name, for as long as some tensor says little and a frame can be found that helps."""
     graph = reference.graph
     tensors = [tensor for step in reference.steps for tensor in step.outputs]
     seen = _watched(reference, inputs, tensors)
     if not (quiet := [each for each in tensors if not says_enough(each, seen[each.name])]):
         return {}
-    candidates = dict(_candidates(graph))
+    candidates = dict(itertools.islice(_candidates(graph), 0, None, 1 if most > 1 else 5))  # each costs a frame
     frames = {name: np.stack([each[name] for each in candidates.values()]) for name in graph.inputs}
     offered = _watched(reference, frames, quiet)
     chosen: dict[str, dict[str, Array]] = {}
-    while quiet and len(chosen) < MAX_CHOSEN:
+    while quiet and len(chosen) < most:
         trials = [
             {each.name: np.vstack([seen[each.name], offered[each.name][index]]) for each in quiet}
             for index in range(len(candidates))

@@ -1,29 +1,15 @@
 """The user's own file, unconverted, in its own runtime: LiteRT for TFLite, and ONNX Runtime for ONNX."""
 
-import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
 
-import npuseal.frontends.onnx  # noqa: F401 - it must come before ONNX Runtime, whose telemetry it turns off
-
-# isort: split
-import onnxruntime
-
 from npuseal.frontends.models import ModelFile
 from npuseal.frontends.onnx.convert import UNSIGNED_OFFSET, stored_name
+from npuseal.frontends.onnx.running import session_of
 from npuseal.frontends.onnx.values import explaining, shape_of
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
-
-
-def session_options() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    # Fused kernels round differently, from one processor to the next and wherever a model is cut.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # NumPy works between the runs
-    options.log_severity_level = 4  # it raises what it would log
-    return options
 
 
 def as_reals(tensor: Tensor, values: Array) -> Array:
@@ -93,11 +79,9 @@ class Original:
         state = {x: y for x, y in source.state.items() if x in inputs}
         outputs = sorted({*wanted, *state.values()}.difference(inputs))
         with explaining(failure):
-            part = _cut(model, {x: source.dtype(x) for x in inputs}, outputs)
-            session = onnxruntime.InferenceSession(
-                part.SerializeToString(), session_options(), ["CPUExecutionProvider"]
-            )
-        dtypes = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in part.graph.input}
+            session = session_of(model, {x: source.dtype(x) for x in inputs}, outputs)
+        types = {x.name: x.type.removeprefix("tensor(").removesuffix(")").upper() for x in session.get_inputs()}
+        dtypes = {x: onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, each)) for x, each in types.items()}
         # An input that no node of the graph reads may have any value.
         values = {x: np.full(shape_of(source.value(x)) or (), x not in state, dtype) for x, dtype in dtypes.items()}
         values |= {
@@ -109,40 +93,3 @@ class Original:
                 results = dict(zip(outputs, session.run(outputs, values), strict=True))
             yield values | results
             values |= {x: results[y] for x, y in state.items()}
-
-
-def _without_saturation(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> onnx.NodeProto:
-    """On a processor without VNNI, ONNX Runtime's products of uint8 and int8 saturate. Those of two uint8s do not."""
-    if node.op_type not in {"QLinearConv", "QLinearMatMul", "QGemm"} or not constants.keys() >= {*node.input[2:6]}:
-        return node
-    if [constants[name].data_type for name in node.input[2:4]] != [onnx.TensorProto.UINT8, onnx.TensorProto.INT8]:
-        return node
-    node = copy.deepcopy(node)
-    for index in (3, 5):  # the weights and their zero point
-        codes = onnx.numpy_helper.to_array(constants[node.input[index]]).view(np.uint8) ^ np.uint8(128)
-        node.input[index] += "/npuseal.uint8"
-        constants[node.input[index]] = onnx.numpy_helper.from_array(np.asarray(codes), node.input[index])
-    return node
-
-
-def _cut(model: onnx.ModelProto, inputs: Mapping[str, str], outputs: Sequence[str]) -> onnx.ModelProto:
-    """Keep only the nodes that `outputs` need, as the rest may be impossible to run. `inputs` has their types."""
-
-    def reads(node: onnx.NodeProto) -> list[str]:
-        return [*node.input, *(name for each in node.attribute for inner in each.g.node for name in reads(inner))]
-
-    needed, nodes, whole = {*inputs, *outputs}, [], model.graph
-    for node in reversed(whole.node):
-        if any(name in needed and name not in inputs for name in node.output):
-            needed.update(reads(node))
-            nodes.append(node)
-    constants = {each.name: each for each in whole.initializer if each.name in needed}
-    nodes = [_without_saturation(node, constants) for node in nodes]
-    types = {x: onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)) for x, dtype in inputs.items()}
-    types |= {x.name: x.type.tensor_type.elem_type for x in whole.input if x.name in needed and x.name not in constants}
-    fed = [onnx.helper.make_tensor_value_info(x, dtype, None) for x, dtype in types.items()]
-    graph = onnx.helper.make_graph(
-        nodes[::-1], "part", fed, [onnx.ValueInfoProto(name=y) for y in outputs], [*constants.values()]
-    )
-    versions = {"opset_imports": model.opset_import, "ir_version": min(max(model.ir_version, 4), 11)}
-    return onnx.helper.make_model(graph, functions=model.functions, **versions)

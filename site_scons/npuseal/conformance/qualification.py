@@ -19,10 +19,12 @@ from npuseal.errors import NpusealError, RefusedError
 from npuseal.execution.vendor import WrongResultsError
 from npuseal.graph.model import Arrays, Graph
 from npuseal.graph.state import State
+from npuseal.graph.timeouts import is_large
 
 logger = logging.getLogger(__name__)
 
 STATE_FRAMES = 6
+LOUD = "xorshift32"
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,17 @@ class Checked:
 
 
 def more_vectors(reference: Reference, given: Vectors) -> tuple[tuple[str, ...], bytes]:
-    """The names and packed inputs of the given vectors, and of any that exercise the network more."""
+    """The names and packed inputs of the given vectors, and of any that exercise the network more.
+
+    A large graph's frame takes the simulator many seconds, and has values enough. It gets a loud one and a quiet one.
+    """
     graph = reference.graph
-    chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs))
+    if is_large(graph):
+        is_kept = ~np.isin(given.names, [name for name in STANDARD if name != LOUD])
+        inputs = {x: each[is_kept] for x, each in graph.unpack(graph.inputs, given.inputs).items()}
+        given = Vectors(tuple(compress(given.names, is_kept)), graph.pack(graph.inputs, inputs), b"")
+    most = 1 if is_large(graph) else coverage.MAX_CHOSEN
+    chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs), most)
     packed = b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
     names, frames = (*given.names, *chosen), graph.unpack(graph.inputs, given.inputs + packed)
     # Loud made-up frames can overflow float16, and the simulator aborts on an infinity.

@@ -118,6 +118,7 @@ class Source(Model):
     float_inputs: tuple[str, ...] = ()  # that the model took as floats, and the graph takes as codes
     preprocess: Preprocess | None = None  # for the graph's own input
     folded: Folded | None = None
+    stream: str = ""  # the model's time axis, if the graph takes a frame of it at a time
     translation: Result = WRITTEN
     quantisation: tuple[Result, ...] = (WRITTEN,)
     fidelity: Fidelity | None = None
@@ -144,6 +145,7 @@ class Source(Model):
             float_inputs=self.float_inputs,
             preprocess=self.preprocess,
             folded=self.folded,
+            stream=self.stream,
             translation=worst_of([edited, *findings_in([self.translation])]),
             quantisation=(edited, *findings_in(self.quantisation)),
             accepted=self.accepted,

@@ -4,7 +4,7 @@ Each is tried on the values that it really got in that runtime, so rounding does
 shows at its own operator.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +15,13 @@ from npuseal.errors import InputError
 from npuseal.findings import UNJUDGED_TRANSLATION, WRONG_TRANSLATION
 from npuseal.frontends.onnx.part import Part
 from npuseal.frontends.onnx.values import Operator
-from npuseal.graph.model import Array, Arrays, Graph, Tensor
+from npuseal.graph.model import Array, Arrays, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.text import count
 
 CODES = 2.0  # half a code of rounding, and what a runtime's integer kernels add to it
 RELATIVE = 2.0**-10  # of a float tensor's largest value
+HYBRID = 2.0**-5  # the same, where LiteRT rounds floats to 8 bits to multiply them by int8 weights
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,11 @@ def judge_translation(original: Original, part: Part, frames: Sequence[Arrays]) 
     except InputError as error:
         return Unjudged(why=error.message.removeprefix(f"{original.file.source.name}: "), finding=UNJUDGED_TRANSLATION)
     distances: list[_Distance] = []
+    hybrids = {node.name for node in graph.nodes if runtime == "LiteRT" and _is_hybrid(graph, node)}
     for values, following in zip(runs, [*runs[1:], {}], strict=True):
         # A runtime that carries its own state shows what it carried only in the next frame.
         carried = {y: following[x] for x, y in graph.state if x in following and y not in values}
-        distances += _distances(part, values | carried)
+        distances += _distances(part, values | carried, hybrids)
     if wrong := next((each for each in distances if not each.share <= 1), None):
         names = " and ".join(f"{kind} {name!r}" for kind, name in wrong.operators[-3:])
         amount = (
@@ -55,15 +57,21 @@ def judge_translation(original: Original, part: Part, frames: Sequence[Arrays]) 
         return Wrong(where=f"on the same inputs, {names} gives {found} {runtime}", finding=WRONG_TRANSLATION)
     operators = count(len({operator for each in distances for operator in each.operators}), "operator")
     if any(each.tensor.is_float for each in distances):
-        detail = f"each of {operators} is within {RELATIVE:.1%} of {runtime}, on the values that it got there"
-        return Within(bound=RELATIVE, unit="relative", detail=detail)
+        bound = HYBRID if hybrids else RELATIVE
+        detail = f"each of {operators} is within {bound:.1%} of {runtime}, on the values that it got there"
+        return Within(bound=bound, unit="relative", detail=detail)
     if all(each.is_equal for each in distances):
         return Exact(detail=f"each of {operators} gives the codes that {runtime} does")
     detail = f"each of {operators} is within {CODES:.0f} codes of {runtime}, on the values that it got there"
     return Within(bound=CODES, unit="codes", detail=detail)
 
 
-def _distances(part: Part, theirs: Arrays) -> Iterator[_Distance]:
+def _is_hybrid(graph: Graph, node: Node) -> bool:
+    x, *others = graph.select(node.inputs)
+    return x.is_float and operation_of(node).has_weights and others[0].dtype == "int8"
+
+
+def _distances(part: Part, theirs: Arrays, hybrids: Collection[str]) -> Iterator[_Distance]:
     graph: Graph = part.graph
     reals = {x: theirs[x] for x in graph.inputs} | {x.name: x.dequantise(x.codes) for x in graph.constants}
     pending: dict[str, tuple[Operator, ...]] = {}
@@ -81,7 +89,8 @@ def _distances(part: Part, theirs: Arrays) -> Iterator[_Distance]:
             is_compared = np.isfinite(theirs[y.name]) & operation.is_defined(*operands)
             ours = np.where(is_compared, ours, reals[y.name])  # noqa: PLW2901
             distance = operation.distance(y, reals[y.name], ours, x)
-            share = float(distance.max()) / _allowed(y, reals[y.name], x)
+            is_rough = any(part.operators[name] in operators for name in hybrids)
+            share = float(distance.max()) / _allowed(y, reals[y.name], x) / (HYBRID / RELATIVE if is_rough else 1)
             yield _Distance(
                 y, operators, share, not y.is_float and np.array_equal(y.quantise(ours), y.quantise(reals[y.name]))
             )
@@ -90,6 +99,6 @@ def _distances(part: Part, theirs: Arrays) -> Iterator[_Distance]:
 def _allowed(y: Tensor, reals: Array, x: Array) -> float:
     """In codes of `y`. A float may also have the rounding of an input `x` that is far larger than it."""
     if not y.is_float:
-        return CODES
+        return CODES * (256 if y.dtype == "int16" else 1) ** 0.5  # a runtime's 16-bit tables have about 12 right bits
     peak = max(np.abs(reals).max(), RELATIVE * min(np.abs(x).max(), 1e6), 2**-10)
     return float(RELATIVE * peak / y.resolution(reals))

@@ -17,7 +17,7 @@ from npuseal.conformance.comparison import Comparison, compare
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.graph.model import Graph
-from npuseal.graph.timeouts import work_of
+from npuseal.graph.timeouts import is_large, work_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import V1_20
 from npuseal.nbg.repack import as_the_simulator_reads
@@ -28,7 +28,7 @@ from npuseal.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
-SHARED_WORK, SINGLE_WORK, MAX_PARTS = 1_000_000, 30_000_000, 8  # multiplications in a frame; simulators at once
+SHARED_WORK, MAX_PARTS = 1_000_000, 8  # multiplications in a frame; simulators at once
 
 ALARMING = re.compile(r"^E \[|error|exception|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
@@ -163,7 +163,7 @@ def run_vectors(
     is_shared = not logging_device.device.is_exclusive and work_of(graph) > SHARED_WORK
     parts = min(frames, MAX_PARTS, len(os.sched_getaffinity(0))) if is_shared else 1
     # A part of a very large graph has one frame, so that there is progress to show.
-    parts = frames if is_shared and work_of(graph) > SINGLE_WORK else parts
+    parts = frames if is_shared and is_large(graph) else parts
     starts = [frames * part // parts for part in range(parts + 1)]
 
     def run(part: int) -> bytes:

@@ -33,7 +33,11 @@ class ModelFile:
 
 
 def read_model(
-    path: Path, shapes: Mapping[str, Shape] | None = None, kept: Collection[str] = (), suggest: Suggest = lambda _: {}
+    path: Path,
+    shapes: Mapping[str, Shape] | None = None,
+    kept: Collection[str] = (),
+    suggest: Suggest = lambda _: {},
+    stream: str = "",
 ) -> ModelFile:
     """Sizes that the model leaves open are taken from `shapes`, or else from what `suggest` makes of its inputs'."""
     require_uncompressed(data := files.read(path), str(path), "a model")
@@ -51,6 +55,8 @@ def read_model(
         from npuseal.frontends.tflite.reader import read
         from npuseal.frontends.tflite.source import TfliteModel
 
+        if stream:
+            raise InputError(f"{path}: stream: expected an ONNX model, found TFLite", "Export it with its state.")
         logger.info("reading %s as TFLite", path)
         model = read(data, str(path))
         return ModelFile(
@@ -61,6 +67,11 @@ def read_model(
 
     logger.info("reading %s as ONNX", path)
     proto, digest = load(data, path)
+    if stream:
+        from npuseal.frontends.onnx.streaming import streamed
+
+        proto = streamed(proto, stream, shapes or {}, str(path))
+        return ModelFile(digest, proto, OnnxModel(proto, str(path), kept=kept))
     return ModelFile(digest, proto, OnnxModel(proto, str(path), chosen(declared_shapes(proto)), kept))
 
 

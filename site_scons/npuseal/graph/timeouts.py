@@ -14,6 +14,11 @@ class Timeouts(NamedTuple):
     frame_seconds: int
 
 
+def is_large(graph: Graph) -> bool:
+    """Whether a frame takes the simulator several seconds."""
+    return work_of(graph) > 30_000_000
+
+
 def work_of(graph: Graph) -> int:
     """Roughly, the multiplications in one frame."""
     if graph.is_contract:

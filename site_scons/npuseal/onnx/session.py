@@ -12,10 +12,10 @@ import onnx_ir as ir
 import onnxruntime
 
 from npuseal import runtime
-from npuseal.conformance.original import session_options
 from npuseal.errors import InputError, RefusedError, unknown
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.settings import SANDBOXES, VIRTUAL, Settings
+from npuseal.frontends.onnx.running import session_options
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.onnx.values import DEQUANTISE, QUANTISE, UNTRANSLATED, constant_of, kind
 from npuseal.graph.model import Array, Shape

@@ -4,7 +4,7 @@ import numpy as np
 
 from npuseal.graph.model import Encoding, Graph, Node
 from npuseal.graph.ops import operation_of
-from npuseal.graph.ops.activations import Clip
+from npuseal.graph.ops.activations import Clip, Relu
 from npuseal.graph.passes.rewriter import Rewriter
 from npuseal.quantise.encodings import with_encodings
 
@@ -15,19 +15,27 @@ def has_per_channel_layers(graph: Graph) -> bool:
 
 def in_floats(graph: Graph) -> Graph:
     """Its inputs and outputs keep their encodings, which applications know."""
-    rewriter = Rewriter(graph)
+    rewriter = Rewriter(graph := with_clamps(graph, bits=8))
     for node in graph.nodes:
-        if _hides_relu(graph, node):
-            sums = rewriter.define(y := graph.by_name[node.outputs[0]], "sums")
-            rewriter.add(operation_of(node), node.inputs, [sums], node.name)
-            rewriter.add(Clip(min=0, max=float(y.span[1])), [sums], node.outputs)
-        elif node.op != "Requantize" or node.outputs[0] in graph.outputs or node.inputs[0] in graph.inputs:
+        if node.op != "Requantize" or node.outputs[0] in graph.outputs or node.inputs[0] in graph.inputs:
             rewriter.keep(node)
         else:
             rewriter.merge(node.outputs[0], node.inputs[0])
     graph = rewriter.finish()
     inner = (x.name for x in graph.tensors if x.quantisation != "none" and x.name not in graph.inputs + graph.outputs)
     return with_encodings(graph, dict.fromkeys(inner, Encoding(dtype="float32")))
+
+
+def with_clamps(graph: Graph, bits: int) -> Graph:
+    """Write out each Relu that a range of so many `bits` does the work of, before that range is changed."""
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        if (y := graph.by_name[node.outputs[0]]).bits == bits and _hides_relu(graph, node):
+            rewriter.add(operation_of(node), node.inputs, [sums := rewriter.define(y, "sums")], node.name)
+            rewriter.add(Clip(min=0, max=float(y.span[1])) if bits == 8 else Relu(), [sums], node.outputs)
+        else:
+            rewriter.keep(node)
+    return rewriter.finish()
 
 
 def _hides_relu(graph: Graph, node: Node) -> bool:

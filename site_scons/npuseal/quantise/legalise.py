@@ -15,6 +15,7 @@ from npuseal.graph.ops.layout import Reshape
 from npuseal.graph.passes import run_passes
 from npuseal.graph.passes.rewriter import Rewriter
 from npuseal.quantise.encodings import encoded, fitting
+from npuseal.quantise.floats import with_clamps
 from npuseal.quantise.ranges import MASK_ADVICE, UNBOUNDED
 from npuseal.quantise.state import with_matching_state
 
@@ -32,6 +33,7 @@ def legalise(graph: Graph, narrow: Mapping[str, Encoding] | None = None) -> tupl
 
     `narrow` has the encoding that a wide tensor gets for a node that computes in 8 bits.
     """
+    graph = with_clamps(graph, bits=16)
     affine = [x for x in graph.tensors if x.dtype == "int16" and x.scales and not x.is_constant]
     graph = graph.with_tensors(encoded(x, fitting(x.span[0], x.span[1], "int16")) for x in affine)
     legaliser = _Legaliser(graph, narrow or {})

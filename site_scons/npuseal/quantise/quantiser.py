@@ -15,13 +15,13 @@ from npuseal.quantise import Method
 from npuseal.quantise.encodings import fitting, group_of, lacking, spread, usual_type, with_own_encodings
 from npuseal.quantise.equalise import equalise
 from npuseal.quantise.floats import has_per_channel_layers, in_floats
+from npuseal.quantise.gates import with_fused_gates
 from npuseal.quantise.legalise import finish
 from npuseal.quantise.per_channel import with_one_scale
 from npuseal.quantise.ranges import PERCENTILE, known_ranges, observed_ranges
 from npuseal.quantise.search import Chip, Search
 from npuseal.quantise.state import unpack_state, with_state_values
 from npuseal.quantise.statistics import float_layers, observe
-from npuseal.quantise.swish import with_swishes
 from npuseal.quantise.weights import round_layer
 from npuseal.text import count
 
@@ -127,7 +127,7 @@ def calibrate(graph: Graph, samples: Samples, method: Method) -> Quantised:
 
 def complete(graph: Graph) -> Quantised:
     """With no samples, for a quantised model whose exporter may have left some tensors without a scale."""
-    graph = spread(with_swishes(graph))
+    graph = spread(with_fused_gates(graph))
     if not (names := _in_need_of_a_range(graph)):
         return Quantised(*finish(graph))
     known = known_ranges(graph)
@@ -146,7 +146,7 @@ def _prepared(graph: Graph, samples: Samples) -> tuple[Graph, list[str]]:
         before, graph = graph, unpack_state(graph, x, y)
         parts = len(graph.state) - len(before.state) + 1
         notes += [f"the state {x!r} is split into {parts}, each with a scale of its own"] * (parts > 1)
-    return spread(tidy(with_swishes(graph))), notes
+    return spread(tidy(with_fused_gates(graph))), notes
 
 
 def _equalised(graph: Graph, samples: Samples, notes: list[str]) -> Graph:

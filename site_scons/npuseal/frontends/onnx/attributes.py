@@ -25,10 +25,7 @@ SETTINGS = {
 SCALARS = {"min", "max", "constant_value"}
 # Attributes that a graph does not have, with the value at which they change nothing.
 NEUTRAL = {"ceil_mode": 0, "noop_with_empty_axes": 0, "stash_type": 1}
-RESIZES = (
-    "expected the mode nearest, or linear over height and width to exact sizes, "
-    "with constant settings, no cropping and no antialiasing"
-)
+RESIZES = "expected the mode nearest or linear, with constant settings, no cropping and no antialiasing"
 
 
 def operands_of(node: ir.Node) -> list[ir.Value]:

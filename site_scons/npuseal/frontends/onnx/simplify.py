@@ -9,7 +9,19 @@ from onnxscript.optimizer._constant_folding import FoldConstantsPass
 
 from npuseal.frontends.onnx.rewrites import REWRITES
 from npuseal.frontends.onnx.rewrites.writer import Writer
-from npuseal.frontends.onnx.values import DEQUANTISE, Operator, Value, is_used, kind, label, operator_of, shape_of
+from npuseal.frontends.onnx.values import (
+    DEQUANTISE,
+    Operator,
+    Value,
+    attributes_of,
+    constant_of,
+    input_at,
+    is_used,
+    kind,
+    label,
+    operator_of,
+    shape_of,
+)
 from npuseal.graph.model import UniqueNames
 
 MAX_FOLDED = 1 << 26  # values in one result
@@ -61,6 +73,7 @@ class _Simplifier(FoldConstantsPass):
             self.folded.append(operator_of(node))
         for output, shape in zip(node.outputs, declared, strict=True):
             output.shape = shape if output.shape is None else output.shape
+        _shape_pieces(node)
         _remove_unused(inputs)
         if node.graph is not None:
             self._rewrite(node, root)
@@ -78,6 +91,18 @@ class _Simplifier(FoldConstantsPass):
             ir.convenience.replace_nodes_and_values(root, node, [node], op.nodes, *zip(*pairs, strict=True))
             _remove_unused(inputs)
             return
+
+
+def _shape_pieces(node: ir.Node) -> None:
+    """ONNX Script shows inference no constant of more than 20 values."""
+    if (
+        kind(node) == "Split"
+        and (shape := shape_of(node.inputs[0]))
+        and (sizes := constant_of(input_at(node, 1))) is not None
+    ):
+        axis = attributes_of(node).get("axis", 0) % len(shape)
+        for output, size in zip(node.outputs, sizes.tolist(), strict=True):
+            output.shape = ir.Shape([*shape[:axis], size, *shape[axis + 1 :]])
 
 
 def _remove_unused(values: Iterable[Value]) -> None:

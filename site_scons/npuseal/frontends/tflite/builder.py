@@ -66,6 +66,11 @@ class Builder:
         """A new computed tensor with the type and quantisation of `tensor`, named after the current operator."""
         return replace(tensor, name=self.names(self.label + suffix), shape=shape, data=None)
 
+    def wide(self, like: Tensor, limit: float, shape: Shape) -> Tensor:
+        """An inner value up to `limit` in size: in 16 bits, or a float if `like` is one."""
+        tensor = self.like(like, "/inner", shape)
+        return replace(tensor, dtype="int16", scales=(limit / 2**15,), zero_points=(0,)) if like.scales else tensor
+
     def convert(self, op: str, codes: Tensor, source: str, result: str, name: str = "") -> None:
         """A QuantizeLinear or DequantizeLinear, in the quantisation of `codes`."""
         shape, attributes = ((-1,), {"axis": codes.axis}) if len(codes.scales) > 1 else ((), {})
@@ -122,6 +127,9 @@ class Builder:
         is_first = self._bias_scales.setdefault(bias, scales) == scales
         name = bias.name if is_first else self.constant(bias.name, data)
         return replace(bias, name=name, scales=scales, zero_points=(0,) * len(scales), axis=0)
+
+    def floats(self, constant: Tensor, reals: Array) -> Tensor:
+        return Tensor(self.constant(constant.name, reals.astype(np.float32)), "float32", constant.shape, data=reals)
 
     def _real(self, tensor: Tensor) -> str:
         if tensor.dtype == "float32":

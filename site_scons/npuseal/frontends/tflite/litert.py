@@ -46,6 +46,19 @@ def run(
     return in_child(work, InputError(f"{failure}: it crashes"))
 
 
+def unpacked(model: Model) -> Any:  # noqa: ANN401 - the schema has no types
+    file = schema.ModelT.InitFromPackedBuf(model.data)
+    for buffer in (each for each in file.buffers if each.offset > 1):  # its data follows the flatbuffer
+        buffer.data, buffer.offset, buffer.size = np.frombuffer(model.data, np.uint8, buffer.size, buffer.offset), 0, 0
+    return file
+
+
+def packed(file: Any) -> bytes:  # noqa: ANN401
+    builder = flatbuffers.Builder()
+    builder.Finish(file.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
 def _variable(interpreter: Interpreter, tensor: Tensor) -> Array:
     scale, zero_point = (*tensor.scales, 1)[0], (*tensor.zero_points, 0)[0]
     return np.asarray((interpreter.get_tensor(tensor.index).astype(np.float64) - zero_point) * scale)
@@ -53,7 +66,7 @@ def _variable(interpreter: Interpreter, tensor: Tensor) -> Array:
 
 def _interpreter(model: Model, inputs: Sequence[Tensor], wanted: Collection[Tensor], frame: Arrays) -> Interpreter:
     """For the file with the operators that `wanted` needs, whose outputs those are. Nothing else of it is changed."""
-    file, kept = schema.ModelT.InitFromPackedBuf(model.data), _needed(model, inputs, wanted)
+    file, kept = unpacked(model), _needed(model, inputs, wanted)
     graph: Any = file.subgraphs[model.index]
     graph.operators = [
         each for each, known in zip(graph.operators or (), model.operators, strict=True) if known in kept
@@ -61,13 +74,9 @@ def _interpreter(model: Model, inputs: Sequence[Tensor], wanted: Collection[Tens
     graph.inputs = [each.index for each in inputs]
     graph.outputs = [each.index for each in wanted if not each.unreadable and each not in inputs]
     file.subgraphs[0], file.signatureDefs, file.metadata = graph, None, None
-    for buffer in (each for each in file.buffers if each.offset > 1):  # its data follows the flatbuffer
-        buffer.data, buffer.offset, buffer.size = np.frombuffer(model.data, np.uint8, buffer.size, buffer.offset), 0, 0
-    builder = flatbuffers.Builder(len(model.data))
-    builder.Finish(file.Pack(builder), b"TFL3")
     needs_xnnpack = any(each.kind in XNNPACK_ONLY for each in kept)
     interpreter = Interpreter(
-        model_content=bytes(builder.Output()),
+        model_content=packed(file),
         experimental_op_resolver_type=OpResolverType["AUTO" if needs_xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"],
     )
     for x in inputs:

@@ -18,15 +18,15 @@ def input_of(op: Operator, index: int) -> Tensor:
 
 
 def operands_of(op: Operator, *indices: int, outputs: int = 1) -> list[Tensor]:
-    """These inputs and then the outputs, which are all float32 or all codes of one type."""
+    """These inputs and then the outputs, which have one type. Only int8 weights may serve another."""
     if len(op.outputs) != outputs:
         raise UnsupportedError(f"expected {outputs} output, found {len(op.outputs)}")
     tensors = [*(input_of(op, index) for index in indices), *op.outputs]
-    if len({is_quantised(tensor) for tensor in tensors}) > 1:
-        raise UnsupportedError("hybrid operators, which mix float32 and quantised tensors, are not supported")
-    if len({tensor.dtype for tensor in tensors}) > 1:
-        raise UnsupportedError("expected uint8 or int8, found both")
     weights = op.inputs[1] if op.kind in WEIGHTED else None
+    is_mixed = weights and is_quantised(weights) and weights.dtype == "int8" and op.outputs[0].dtype != "uint8"
+    alike = [each for each in tensors if not (is_mixed and each is weights)]  # as in dynamic-range and 16x8 models
+    if len({(is_quantised(each), each.dtype) for each in alike}) > 1:
+        raise UnsupportedError(f"expected one type, found {' and '.join(sorted({each.dtype for each in alike}))}")
     if any(len(each.scales) > 1 and is_quantised(each) for each in tensors if each is not weights):
         raise UnsupportedError("only weights can have a scale for each channel")
     return tensors

@@ -33,7 +33,7 @@ def _bias(builder: Builder, op: Operator, x: Tensor, weights: Tensor) -> list[Te
         raise UnsupportedError("its weights must have one scale, or one for each output channel")
     if len(op.inputs) < 3 or (bias := op.inputs[2]) is None:
         return []
-    dtype = "int32" if is_quantised(x) else "float32"
+    dtype = "float32" if not is_quantised(x) else "int64" if (x.dtype, bias.dtype) == ("int16", "int64") else "int32"
     if bias.data is None or (bias.dtype, bias.shape) != (dtype, weights.shape[:1]):
         raise UnsupportedError(f"its bias must be one constant {dtype} for each output channel")
     if dtype == "float32":
@@ -41,6 +41,8 @@ def _bias(builder: Builder, op: Operator, x: Tensor, weights: Tensor) -> list[Te
     # LiteRT adds the codes to the accumulator, and ignores the scale that the file gives them.
     with np.errstate(over="ignore"):
         scales = np.float32(x.scales[0]) * np.array(weights.scales, np.float32)
+    if dtype == "int64":  # no DQ takes that
+        return [builder.floats(bias, bias.data * scales.astype(np.float64))]
     return [builder.bias(bias, bias.data, tuple(scales.tolist()))]
 
 
@@ -294,7 +296,7 @@ def softmax(builder: Builder, op: Operator) -> None:
 
 
 def concatenation(builder: Builder, op: Operator) -> None:
-    *parts, y = operands_of(op, *range(len(op.inputs)))
+    *parts, y = operands_of(op, *(index for index, x in enumerate(op.inputs) if not (x and 0 in x.shape)))
     require_rank(len(y.shape), *parts)
     builder.apply("Concat", parts, [y], activation=activation_of(op), axis=axis_of(op.options.axis, y))
 
@@ -370,7 +372,7 @@ def _converted(op: Operator) -> tuple[Tensor, Tensor]:
 def quantize(builder: Builder, op: Operator) -> None:
     x, y = _converted(op)
     if not is_quantised(y):
-        raise UnsupportedError("expected a uint8 or int8 output, found float32")
+        raise UnsupportedError("expected a quantised output, found float32")
     if is_quantised(x):
         builder.apply("Identity", [x], [y])
     else:
@@ -382,7 +384,7 @@ def dequantize(builder: Builder, op: Operator) -> None:
     if is_quantised(y):
         raise UnsupportedError(f"expected a float32 output, found {y.dtype}")
     if not is_quantised(x):
-        raise UnsupportedError("expected a uint8 or int8 input, found float32")
+        raise UnsupportedError("expected a quantised input, found float32")
     builder.convert("DequantizeLinear", x, x.name, y.name, builder.label)
 
 

@@ -20,7 +20,7 @@ def resolve(model: Model, shapes: Mapping[str, Shape]) -> Model:
             wanted += [each for each in operator.outputs if each.dtype in NUMPY_TYPES]
         else:
             unknown.update(operator.outputs)
-    frame = {x.name: _made_up(x, shapes[x.name]) for x in model.inputs}
+    frame = {x.name: made_up(x, shapes[x.name]) for x in model.inputs}
     (values,) = litert.run(model, model.inputs, wanted, [frame])
     resolved = {each: replace(each, shape=values[each.name].shape) for each in wanted}
     operators = []
@@ -42,6 +42,6 @@ def _is_constant(operator: Operator) -> bool:
     return is_pure and (all(are_constant) or operator.kind in ONLY_READ_SHAPES)
 
 
-def _made_up(x: Tensor, shape: Shape) -> Array:
+def made_up(x: Tensor, shape: Shape) -> Array:
     """Positive numbers, which every operator takes."""
     return np.full(shape, min((*x.zero_points, 0)[0] + 1, 127), x.dtype if x.dtype in NUMPY_TYPES else bytes)

@@ -94,9 +94,8 @@ class _Step:
             raise UnsupportedError("expected a positive scale for its cell")
 
     def tensor(self, limit: float = 1, like: Tensor | None = None, name: str = "") -> Tensor:
-        y = self.builder.like(self.op.outputs[0], "/step", self.shape)
-        if like is None and is_quantised(y):
-            y = replace(y, dtype="int16", scales=(limit / 2**15,), zero_points=(0,))
+        result = self.op.outputs[0]
+        y = self.builder.like(result, "/step", self.shape) if like else self.builder.wide(result, limit, self.shape)
         return replace(y, name=name or y.name)
 
     def cell(self, name: str = "") -> Tensor:

@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 from npuseal.frontends.onnx.source import STATE
 from npuseal.frontends.onnx.values import OPERATOR, UNTRANSLATED
 from npuseal.frontends.tflite.builder import OPSET, Builder, UnsupportedError
+from npuseal.frontends.tflite.composites import COMPOSITES
 from npuseal.frontends.tflite.indices import INDEX_OPERATORS
 from npuseal.frontends.tflite.model import NUMPY_TYPES, Model, Operator, Tensor
 from npuseal.frontends.tflite.operators import CUSTOM_OPERATORS, OPERATORS
@@ -31,6 +32,7 @@ def translate(model: Model) -> ModelProto:
     builder, state = Builder(model.tensors), State()
     known = (
         OPERATORS
+        | COMPOSITES
         | INDEX_OPERATORS
         | {
             "CALL_ONCE": state.call_once,

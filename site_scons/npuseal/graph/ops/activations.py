@@ -195,6 +195,26 @@ class Swish(Activation):
         return np.asarray(x * sigmoid(x))
 
 
+class Softplus(Activation):
+    """log(1 + exp(x))."""
+
+    def useful_range(self, margin: float) -> Range:
+        return math.log(margin), math.inf
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.logaddexp(0, x))
+
+
+class Mish(Activation):
+    """x times the hyperbolic tangent of its Softplus."""
+
+    def useful_range(self, margin: float) -> Range:
+        return 1.3 * math.log(margin), math.inf
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x * np.tanh(np.logaddexp(0, x)))
+
+
 class Gelu(Activation):
     """x times the normal distribution's share below x. `approximate` is `none` or `tanh`."""
 

@@ -15,6 +15,7 @@ from npuseal.frontends.onnx.values import (
     kind,
     label,
     producer_of,
+    reals_of,
 )
 from npuseal.graph.model import Array
 
@@ -57,6 +58,12 @@ def cast(op: Writer, node: ir.Node) -> Replacement:
     if (dtype := dtype_of(node.inputs[0])) not in CODES or dtype_of(node.outputs[0]) != "float32":
         return None
     return op.DequantizeLinear(node.inputs[0], np.ones((), np.float32), np.zeros((), dtype))
+
+
+def requantised_constant(op: Writer, node: ir.Node) -> Replacement:
+    """Weights that two layers share are quantised again for the second."""
+    reals = reals_of(node.inputs[0]) if producer_of(node.inputs[0], DEQUANTISE) else None
+    return None if reals is None else op.again(reals, *node.inputs[1:], **attributes_of(node))
 
 
 def move_constant_codes(op: Writer, node: ir.Node) -> Replacement:

@@ -210,5 +210,15 @@ def one_slope(op: Writer, node: ir.Node) -> Replacement:
     return op.LeakyRelu(node.inputs[0], alpha=slope.item(0))
 
 
+def many_slopes(op: Writer, node: ir.Node) -> Replacement:
+    """Keras gives every value a slope of its own. In one row, those vary along one axis."""
+    (x, slope), shape = node.inputs, shape_of(node.inputs[0])
+    if not shape or (slopes := reals_of(slope)) is None or max(slopes.shape, default=1) == slopes.size:
+        return None
+    size = math.prod(inner := shape[len(shape) - slopes.ndim :])
+    row = op.reshape(op.Expand(slope, np.array(inner)), (size,))
+    return op.reshape(op.again(op.reshape(x, (-1, size)), row), shape)
+
+
 def standard_gelu(op: Writer, node: ir.Node) -> Replacement:
     return op.Gelu(node.inputs[0])

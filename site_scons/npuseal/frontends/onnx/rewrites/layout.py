@@ -122,6 +122,17 @@ def fold_pad(op: Writer, node: ir.Node) -> Replacement:
     return op.again(pad.inputs[0], *node.inputs[1:], **attributes | {"pads": total.ravel().tolist()})
 
 
+def wide_padding(op: Writer, node: ir.Node) -> Replacement:
+    """Padding as large as a convolution's window becomes a Pad."""
+    attributes, weights = attributes_of(node), shape_of(node.inputs[1])
+    if not weights or not (given := attributes.pop("pads", None)):
+        return None
+    pads = np.reshape(given, (2, -1))
+    if (pads <= (np.array(weights[2:]) - 1) * attributes.get("dilations", 1)).all():
+        return None
+    return op.again(op.Pad(node.inputs[0], np.pad(pads, [(0, 0), (2, 0)]).ravel()), *node.inputs[1:], **attributes)
+
+
 def gather_as_slice(op: Writer, node: ir.Node) -> Replacement:
     """For one constant index, or several at even steps. Any others become a plain list."""
     x, given, result = node.inputs[0], constant_of(node.inputs[1]), shape_of(node.outputs[0])

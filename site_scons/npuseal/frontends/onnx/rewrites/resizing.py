@@ -15,6 +15,7 @@ from npuseal.graph.model import Array, Shape
 
 F32 = np.float32
 COORDINATES = "coordinate_transformation_mode"
+PLACES = {"half_pixel", "align_corners", "asymmetric"}  # that a graph's `linear` has
 
 
 def nearest(op: Writer, node: ir.Node) -> Replacement:
@@ -55,6 +56,25 @@ def linear(op: Writer, node: ir.Node) -> Replacement:
         return _to_sizes(op, node, result, **plain)
     image, sizes = op.reshape(node.inputs[0], (*shape, 1)), np.array([*result, 1], np.int64)
     return op.reshape(op.again(image, None, None, sizes, **plain), result)
+
+
+def as_products(op: Writer, node: ir.Node) -> Replacement:
+    """Any other linear Resize, such as by a fraction, weighs the old values of each axis by a constant matrix."""
+    attributes, x, shape, result = attributes_of(node), node.inputs[0], *map(shape_of, (node.inputs[0], *node.outputs))
+    if attributes.get("mode") != "linear" or attributes.get("antialias") or not shape or not result:
+        return None
+    is_plain = attributes.keys() == {"mode", COORDINATES} and input_at(node, 3) and shape[:2] == result[:2]
+    if (is_plain and len(shape) == 4 and attributes[COORDINATES] in PLACES) or (
+        origins := _origins(node, shape, result)
+    ) is None:
+        return None
+    for axis, (old, places) in enumerate(zip(shape, origins, strict=True)):
+        if not np.array_equal(places, np.arange(old)):
+            weights = np.maximum(1 - np.abs(np.arange(old)[:, None] - np.clip(places, 0, old - 1)), 0)
+            swap = [*range(len(shape))]
+            swap[axis], swap[-1] = swap[-1], swap[axis]
+            x = op.Transpose(op.MatMul(op.Transpose(x, perm=swap), weights.astype(F32)), perm=swap)
+    return x if op.nodes else op.Identity(x)
 
 
 def _to_sizes(op: Writer, node: ir.Node, sizes: Shape, **attributes: Any) -> Replacement:  # noqa: ANN401
