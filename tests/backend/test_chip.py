@@ -102,6 +102,22 @@ def test_the_profile_has_the_graphs_names_and_shows_what_was_fused(context):
         assert choose_arithmetic(graph, chip, profile).unmodelled == (first, x, last)
 
 
+# For each, the vendor cannot give a Concat's input its place in the result, and copies it there.
+COPIED_PARTS = {
+    "a converted input": ("int8", lambda s, x: (x, s.node("Tanh", x, like=x))),
+    "a constant": ("uint8", lambda s, x: (s.node("Tanh", x, like=x), s.constant(1, 4, 2, 6, like=x))),
+}
+
+
+@pytest.mark.parametrize("case", COPIED_PARTS)
+def test_a_copy_into_a_concat_leaves_every_node_its_engine(context, case):
+    dtype, parts = COPIED_PARTS[case]
+    sketch = Sketch(dtype)
+    both = sketch.node("Concat", *parts(sketch, x := sketch.input(1, 4, 2, 6)), like=x, axis=1)
+    comparison, rules = simulate(context, sketch.graph(sketch.node("Conv", both, sketch.constant(3, 8, 1, 1))))
+    assert (comparison.differing, rules[0], rules[-1]) == (0, "tp-activation", "nn-product")
+
+
 BLOCK = (
     "layer_id:{0} layer_name:L\n"
     "operation_id:0 operation_name:VXNNE_OPERATOR_X operation_target:VXNNE_OPERATION_TARGET_NN\n"

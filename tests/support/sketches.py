@@ -35,9 +35,9 @@ class Sketch:
         self.definition["inputs"][name] = {**self.types[name], "shape": shape}
         return name
 
-    def constant(self, *shape, scale=1 / 300, axis=None):
+    def constant(self, *shape, scale=1 / 300, axis=None, like=None):
         """With `axis`, it is int8 with a scale for each channel."""
-        kind = self._type(scale, -3)
+        kind = self.types[like] if like else self._type(scale, -3)
         if axis is not None:
             kind = {"dtype": "int8", "axis": axis, "scale": list(scale * self.random.uniform(1, 2, shape[axis]))}
         return self._constant(self.random.uniform(-100 * scale, 100 * scale, shape), kind)

@@ -75,7 +75,7 @@ class SimulatorFiles:
             flags = [
                 *("-s", f"-Wl,--dynamic-linker={LOADER}"),
                 f"-Wl,--disable-new-dtags,-rpath,{COMPILER}/lib:/simulator/lib",
-                *("-Lvendor/lib", "-Wl,--allow-shlib-undefined", "-pthread"),
+                *("-Lvendor/lib", "-Wl,--allow-shlib-undefined", "-pthread", "-ldl"),
             ]
             for runtime in RUNTIMES.values():
                 end, library = f"{runtime.bridge}server", f"-l:{runtime.simulator_library}"

@@ -1,4 +1,5 @@
 // The x86-64 end of the bridge: makes each call on the vendor's real library.
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <map>
@@ -131,8 +132,37 @@ class Server {
   std::vector<std::shared_ptr<Operation>> operations_;
 };
 
+template <typename Function>
+Function* of_driver(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+const void* library_of(const void* code) {
+  Dl_info found{};
+  dladdr(code, &found);
+  return found.dli_fbase;
+}
+
 }  // namespace
 }  // namespace bridge
+
+// The driver learns each layer's step from the name of the tensor that it writes. If one has no name, its trace of the
+// whole graph is left empty, and no layer can be matched to a node. TIM-VX does not name the view into which it copies
+// a Concat's input that has memory of its own already. So this stands before the driver's function, and names that.
+extern "C" __attribute__((visibility("default"))) void* vxTensorCopyNode(void* graph, void* source, void* target) {
+  using bridge::of_driver;
+  constexpr int32_t kName = 0x80002;  // VX_REFERENCE_NAME
+  const auto copy = of_driver<decltype(vxTensorCopyNode)>("vxTensorCopyNode");
+  const auto query = of_driver<int32_t(void*, int32_t, void*, size_t)>("vxQueryReference");
+  const auto set_name = of_driver<int32_t(void*, const char*)>("vxSetReferenceName");
+  // The driver's own copies are traced in another way, and stay as they are.
+  const bool is_drivers = bridge::library_of(__builtin_return_address(0)) == bridge::library_of((void*)copy);
+  const char* name = nullptr;
+  if (!is_drivers && query(target, kName, &name, sizeof name) == 0 && !(name && *name)) {
+    set_name(target, "uid_1000000_out_0");  // no step has this number
+  }
+  return copy(graph, source, target);
+}
 
 int main() {
   using namespace bridge;
