@@ -14,7 +14,7 @@ from npuseal.conformance.original import Original
 from npuseal.errors import InputError, NpusealError, RefusedError
 from npuseal.frontends.models import read_model
 from npuseal.frontends.onnx import rewrites
-from npuseal.frontends.tflite.operators import OPERATORS
+from npuseal.frontends.tflite.operators import NCHW, OPERATORS
 from npuseal.graph.ops.reductions import ArgMax
 from npuseal.graph.ops.windows import MaxPool
 from npuseal.graph.oracle import Oracle
@@ -60,6 +60,15 @@ def test_a_model_that_its_own_runtime_cannot_run_is_unjudged():
     model = around(lambda net, x: net.node("Pow", x, np.uint64(2)))
     with pytest.raises(RefusedError, match="unjudged-translation: ONNX Runtime cannot run it"):
         imported(model)
+
+
+@pytest.mark.parametrize("side", ["inputs", "outputs"])
+def test_a_part_that_is_cut_inside_an_operator_is_unjudged(tmp_path, side):
+    (path := tmp_path / "m.tflite").write_bytes(small_classifier())
+    cut = {side: [next(name for name in read_model(path).source.values if name.endswith(NCHW))]}
+    with pytest.raises(RefusedError, match=r"unjudged-translation: .* lies inside an operator, where LiteRT cannot"):
+        import_model(path, "m", **cut)
+    assert import_model(path, "m", accept=["unjudged-translation"], **cut).graph.source.fidelity is None
 
 
 @pytest.mark.parametrize("size", [9, 18])

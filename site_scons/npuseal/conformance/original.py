@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import npuseal.frontends.onnx  # noqa: F401 - it must come before ONNX Runtime, whose telemetry it turns off
 
 # isort: split
 import onnxruntime
 
+from npuseal.errors import InputError
 from npuseal.frontends.models import ModelFile
-from npuseal.frontends.onnx.convert import UNSIGNED_OFFSET, stored_name
-from npuseal.frontends.onnx.values import explaining, shape_of
+from npuseal.frontends.onnx.convert import UNSIGNED_OFFSET, origin, stored_name
+from npuseal.frontends.onnx.values import explaining, kind, shape_of
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
+from npuseal.graph.state import stream_view
 
 
 def session_options() -> onnxruntime.SessionOptions:
@@ -40,6 +43,12 @@ def as_stored(tensor: Tensor, reals: Array, dtype: str) -> Array:
     return np.asarray(tensor.quantise(reals).astype(np.int64) + UNSIGNED_OFFSET * (dtype == "uint16"), dtype)
 
 
+def _spellings(value: ir.Value) -> list[str]:
+    """The names that a model may have for one tensor, the best first: its codes, itself, and an index as int32."""
+    casts = (each.outputs[0] for each in value.consumers() if kind(each) == "Cast")
+    return [stored_name(value), str(value.name), *(str(each.name) for each in casts if origin(each) is value)]
+
+
 class Original:
     """Runs a model's file from the inputs of `graph`, whose tensors have the model's own names and encodings."""
 
@@ -53,11 +62,20 @@ class Original:
             names = {each.name for each in model.tensors}
         self.counterparts: dict[str, str] = {}  # what the file calls each tensor that it has too
         for name in (each.name for each in graph.tensors if not each.is_constant):
-            stored = name if name in inputs or name in graph.outputs else stored_name(file.source.value(name))
-            if stored in names or name in names:
-                self.counterparts[name] = stored if stored in names else name
+            own = [name] if name in inputs or name in graph.outputs else []
+            if found := [each for each in (*own, *_spellings(file.source.value(name))) if each in names]:
+                self.counterparts[name] = found[0]
         # LiteRT carries its own state.
         self._fed = [x for x in self.graph.inputs if self.runtime != "LiteRT" or x not in dict(self.graph.state)]
+
+    def counterpart(self, name: str) -> str:
+        """What the file calls a tensor that it must have too."""
+        if name not in self.counterparts:
+            raise InputError(
+                f"{self.file.source.name}: {name!r} lies inside an operator, where {self.runtime} cannot show it",
+                "Start and end the part at tensors of the file.",
+            )
+        return self.counterparts[name]
 
     def stream(self, frames: Iterable[Arrays], names: Collection[str]) -> Iterator[dict[str, Array]]:
         """For each frame of real inputs, yield the real tensors among `names` that the file has too.
@@ -71,8 +89,9 @@ class Original:
                 theirs[x]: as_stored(tensors[x], frame[x], source.dtype(theirs[x])) for x in self._fed if x in frame
             }
 
-        shown = {name: theirs[name] for name in names if name in theirs}
-        for values in self.run([theirs[x] for x in self._fed], set(shown.values()), map(stored, frames)):
+        outputs = stream_view(self.graph).outputs
+        shown = {name: self.counterpart(name) for name in names if name in theirs or name in outputs}
+        for values in self.run([*map(self.counterpart, self._fed)], set(shown.values()), map(stored, frames)):
             yield {name: as_reals(tensors[name], values[each]) for name, each in shown.items()}
 
     def run(self, inputs: Sequence[str], wanted: Collection[str], frames: Iterable[Arrays]) -> Iterator[Arrays]:
