@@ -9,6 +9,7 @@ from bundles import flipped
 from npuseal.project import Project
 from npuseal.tools.packages import PROFILE
 from sdks import standin_sdk
+from stored import unpacked
 
 RECIPE = """from conan import ConanFile
 from conan.tools.files import copy
@@ -67,3 +68,12 @@ def test_an_approved_bundle_is_a_package_that_cmake_cross_links(user):
 
     user.write("recipe/files/graph.nb", flipped((user / "recipe/files/graph.nb").read_bytes(), 5000))
     assert "sha256" in create(user, "recipe", status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_a_bundle_from_before_there_were_handles_is_a_package_too(user, tmp_path):
+    unpacked("1", tmp_path / "old").npuseal("conan", "export", "dist/table-sim.tar", "--out", user / "recipe")
+    create(user, "recipe")
+    (program,) = (user / "recipe/test_package/build").glob("*/application")
+    assert b"npuseal_table_open" in program.read_bytes()

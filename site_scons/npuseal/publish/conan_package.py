@@ -5,7 +5,7 @@ from pathlib import Path
 import jinja2
 
 from npuseal import files
-from npuseal.bundle.members import library_name
+from npuseal.bundle.members import header_of, library_name
 from npuseal.project import Project, files_under
 from npuseal.publish import DEFAULT_PREFIX
 from npuseal.publish.install import load_approved, load_trust
@@ -25,6 +25,7 @@ def export(project: Project, path: Path, folder: Path, trust_file: Path | None =
         "reference": reference,
         "graph": graph,
         "library": library_name(graph),
+        "functions": _first_and_last_calls(library_name(graph), bytes(bundle.members[header_of(graph)])),
         "digest": bundle.digest,
         "hashes": {name: sha256(contents[name]) for name in modes},
         "device_folder": f"{DEFAULT_PREFIX}/{graph}/current",
@@ -36,3 +37,9 @@ def export(project: Project, path: Path, folder: Path, trust_file: Path | None =
             text = jinja2.Template(template.read_text(), undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
             files.write(draft / template.relative_to(TEMPLATES).with_suffix(""), text.render(values).encode())
     return reference
+
+
+def _first_and_last_calls(library: str, header: bytes) -> list[str]:
+    """Two functions that the bundle's library has. One from before there were handles has only the older two."""
+    has_handles = f"{library}_create(".encode() in header
+    return [f"{library}_{name}" for name in (("create", "destroy") if has_handles else ("open", "close"))]
