@@ -29,6 +29,9 @@ namespace tim::vx {
 class Graph;
 class Tensor;
 
+enum class QuantType;
+int TranslateQuantType(QuantType) { abort(); }
+
 struct Context {
   static std::shared_ptr<Context> Create();
 };

@@ -44,6 +44,7 @@ void GraphImpl::Run() {}
 template class std::_Sp_counted_base<>;  // exported weakly, as by a real one
 extern "C" {
 void _ZN3tim2vx7Context6CreateEv() {}
+void _ZN3tim2vx18TranslateQuantTypeENS0_9QuantTypeE() {}
 void _ZN3tim2vx3ops3ErfC1EPNS0_5GraphE() {}
 void _ZN3tim2vx3ops3NBGC1EPNS0_5GraphEPKcmm() {}
 void _ZN3tim2vx9Operation9BindInputERKSt10shared_ptrINS0_6TensorEE() {}
