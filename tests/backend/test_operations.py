@@ -13,7 +13,7 @@ from sketches import Sketch, simulate
 OTHER_TYPES = ("Tanh", "Add", "Conv-depthwise", "Gemm", "GRUCell")
 # The chip's reference has no rule for these, so they are held to the ideal result.
 UNMODELLED = (
-    *("ArgMax", "Div", "Exp", "GRUCell", "LayerNormalization", "Log", "Max", "Min", "PRelu", "Pow", "Sqrt"),
+    *("ArgMax", "Div", "Exp", "GRUCell", "LayerNormalization", "Max", "Min", "PRelu", "Pow", "Sqrt"),
     *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
 )
 # Their shaders take the vendor many seconds to compile.

@@ -133,7 +133,7 @@ def test_an_imported_nbg_is_held_to_the_chips_reference_in_an_old_container_too(
     refusal = project.scons(*arguments, status=1).output
     assert "by at most 1 code" in refusal
     assert "accept=other-arithmetic" in refusal
-    assert "accepted  other-arithmetic" in project.scons(*arguments, "accept=other-arithmetic").stdout
+    assert "accepted      other-arithmetic" in project.scons(*arguments, "accept=other-arithmetic").stdout
 
 
 def test_an_imported_nbg_that_the_simulator_cannot_run_is_not_qualified(project):

@@ -12,10 +12,13 @@ from models import around, conv, small_cnn
 from npuseal import Project, import_model, runtime
 from npuseal.errors import RefusedError
 from npuseal.frontends.models import read_model
+from npuseal.frontends.onnx.values import DEQUANTISE, is_used, kind
 from tflite_files import litert, random_inputs, small_classifier
 
 UP_TO_DATE = "is up to date"
 OPEN_SIZES = {"ppocr_cls": {"x": (1, 3, 48, 192)}, "silero_vad": {"input": (1, 576), "state": (2, 1, 128)}}
+# They find no face or voice in noise, so an output hardly moves, and with such samples it counts as lost.
+STILL_ON_NOISE = {"mp_face_landmark", "mp_selfie", "silero_vad", "yunet"}
 
 
 def largest_error(project, bundle, data):
@@ -68,7 +71,7 @@ def test_a_float_model_needs_samples_and_is_built_again_when_they_change(project
     digests = set()
     for gain in (1, 2):
         np.savez(project / "samples.npz", image=samples * gain)
-        project.scons("model=cnn.onnx", "calibrate=samples.npz", "tolerance=3")
+        project.scons("model=cnn.onnx", "calibrate=samples.npz", "method=minmax", "vectors=samples", "tolerance=3")
         assert b"calibration.npz[3]" in project.bundle("cnn").read_bytes()
         digests.add(project.digest("cnn"))
     assert len(digests) == 2
@@ -114,15 +117,18 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
         "path", sorted([*Path(folder).glob("*.onnx"), *Path(folder).glob("*.tflite")]), ids=lambda path: path.stem
     )
     def test_a_public_model_is_imported(path, tmp_path):
-        source = read_model(path, OPEN_SIZES.get(path.stem))
+        source = read_model(path, OPEN_SIZES.get(path.stem)).source
         noise = np.random.default_rng(0).random
-        np.savez(tmp_path / "data.npz", **{x: noise((2, *source.shape(x))) for x in source.inputs if source.readers[x]})
+        read = [x for x in source.inputs if is_used(source.value(x))]
+        np.savez(tmp_path / "data.npz", **{x: noise((2, *source.shape(x))) for x in read})
         if path.stem == "movenet":
-            with pytest.raises(RefusedError, match=r"its largest part, of 2\d\d nodes"):
+            with pytest.raises(RefusedError, match="its largest part, of 100 operators"):
                 import_model(path, "m")
         else:
-            calibrate = None if source.is_quantised else tmp_path / "data.npz"
-            assert import_model(path, "m", calibrate=calibrate).graph.outputs[0] == source.outputs[0]
+            calibrate = None if any(kind(node) == DEQUANTISE for node in source.nodes) else tmp_path / "data.npz"
+            accept = ["lost-output"] * (path.stem in STILL_ON_NOISE)
+            graph = import_model(path, "m", calibrate=calibrate, method="minmax", accept=accept).graph
+            assert graph.outputs[0] == source.outputs[0]
 
     @pytest.mark.slow
     @pytest.mark.parametrize("name", ["ad01", "micro_speech"])

@@ -105,7 +105,7 @@ def test_a_rule_that_is_newer_than_a_bundle_is_named(product):
         return product.npuseal("verify", CURRENT, status=status).output
 
     assert "had no rule watchdog" in verify("[rules.watchdog]", 1)
-    assert "not checked  the rule watchdog on lib/" in verify("[since_format_2.watchdog]")
+    assert "not checked   the rule watchdog on lib/" in verify("[since_format_2.watchdog]")
     assert "not checked: table: the rule watchdog" in product.npuseal("audit", "root").stdout
 
 

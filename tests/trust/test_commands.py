@@ -156,7 +156,7 @@ def test_a_claim_to_have_run_on_a_device_needs_that_runs_record(cli, project, da
         project / "b.tar.evidence", run_of(digest, ran_on="device", record={"qualify": {"sandbox": "bwrap"}})
     )
     assert "has no record of that run" in cli("approve b.tar --key ann.key", 1)
-    assert "not checked  its claim to have run on a device" in cli("verify b.tar")
+    assert "not checked   its claim to have run on a device" in cli("verify b.tar")
     cli("report b.tar -o page.html")
     assert "NO RECORD" in (project / "page.html").read_text()
     write_evidence(project / "b.tar.evidence", run_of(digest, ran_on="device", record={"qualify": {"url": "ssh://a"}}))
