@@ -162,7 +162,7 @@ def import_model(
     require_accepted(subject, [translation, *results], accepted, HOW_TO_ACCEPT)
 
     translated, outputs = part.graph, stream_view(part.graph).outputs
-    is_runnable = not isinstance(translation, Unjudged) and original.counterparts.keys() >= {*outputs}
+    is_runnable = not isinstance(translation, Unjudged)
     model: Stream = partial(original.stream, names=outputs)
     pixels = Pixels(translated, how) if how and (takes_pixels or not how.sample_rate) else None  # it must fit
     if pixels and takes_pixels:
@@ -227,7 +227,7 @@ def samples_for(original: "Original", data: Data) -> Samples:
     is_whole = all(x in wanted for x in graph.inputs)
     unread = [x for x in wanted if (x not in graph.inputs if is_whole else not is_used(source.value(x)))]
     samples = data.samples(wanted, optional=[*source.state, *unread])
-    names = {x: original.counterparts[x] for x in graph.inputs if x in samples[0] or x not in source.state}
+    names = {x: original.counterpart(x) for x in graph.inputs if x in samples[0] or x not in source.state}
     if not is_whole:
         fed = [x for x in wanted if x in samples[0] or (x in source.state and original.runtime != "LiteRT")]
         ends = {x: tensor_of(source.value(x)) for x in samples[0] if wanted[x].dtype != samples[0][x].dtype}

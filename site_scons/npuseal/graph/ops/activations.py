@@ -135,7 +135,7 @@ class Log(Activation):
         return x > 0
 
     def evaluate(self, x: Array) -> Array:
-        return finite(np.log(np.maximum(x, 0)))
+        return finite(np.log(x, out=np.full(x.shape, -np.inf, x.dtype), where=x > 0))
 
 
 class Sqrt(Activation):
