@@ -31,6 +31,9 @@ def profile(bundle: Path, as_json: bool) -> None:
 @click.option("--model", required=True, type=PATH, metavar="FILE", help="The original: TFLite or ONNX, float or not.")
 @click.option("--data", required=True, type=PATH, metavar="FOLDER|DATA.npz", help="Samples, and any labels.")
 @preprocess_option
+@click.option("--task", type=click.Choice(["classify", "detect"]), default="classify", help="detect: a YOLO's mAP.")
+@click.option("--labels", type=PATH, metavar="COCO.json", help="For detect, in place of YOLO's text files.")
+@click.option("--classes", type=click.IntRange(1), help="For detect: how many, if key points or masks follow them.")
 @click.option(
     "--at-least",
     type=click.FloatRange(0, 1),
@@ -39,18 +42,31 @@ def profile(bundle: Path, as_json: bool) -> None:
 )
 @json_option
 def evaluate(
-    bundle: Path, model: Path, data: Path, preprocess: str | None, at_least: float | None, as_json: bool
+    bundle: Path,
+    model: Path,
+    data: Path,
+    preprocess: str | None,
+    task: str,
+    labels: Path | None,
+    classes: int | None,
+    at_least: float | None,
+    as_json: bool,
 ) -> None:
     """Measure what quantisation and the chip cost against the original model.
 
     It computes the chip's arithmetic on the host, and keeps the result as evidence for the report.
     """
     from npuseal.conformance import evaluate as analysis
+    from npuseal.conformance.detection import Detecting
     from npuseal.progress import showing_progress
 
+    if (labels or classes) and task != "detect":
+        raise click.UsageError("--labels and --classes go with --task detect")
     opened = open_bundle(files.read(bundle), str(bundle))
     with showing_progress(f"evaluation of {bundle.name}"):
-        found = analysis.evaluate(opened, model, data, preprocess)
+        found = analysis.evaluate(
+            opened, model, data, preprocess, Detecting(labels, classes) if task == "detect" else None
+        )
     evidence = str(analysis.record_evaluation(evidence_folder(bundle), opened, found))
     shortfall = found.shortfall(at_least) if at_least is not None else ""
     if as_json:

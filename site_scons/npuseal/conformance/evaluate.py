@@ -14,6 +14,7 @@ from npuseal.backend.chip.rules import is_plain_copy
 from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.seal import Bundle
 from npuseal.conformance.counterparts import original_of
+from npuseal.conformance.detection import Detecting, Detections
 from npuseal.conformance.evaluation import Evaluation, GivenFile
 from npuseal.conformance.fidelity import is_scores
 from npuseal.conformance.losses import Losses, computed_tensors
@@ -30,7 +31,9 @@ from npuseal.quantise.pixels import as_model_takes
 LAYER_VALUES = 2e8  # of all tensors: so many are compared layer by layer, which is slow
 
 
-def evaluate(bundle: Bundle, model: Path, data: Path, preprocess: str | None = None) -> Evaluation:
+def evaluate(
+    bundle: Bundle, model: Path, data: Path, preprocess: str | None = None, detecting: Detecting | None = None
+) -> Evaluation:
     """Compare a bundle with the TFLite or ONNX file `model`, on the samples in `data`.
 
     Raises InputError if the model or the data does not fit the bundle, and BlockedError if the bundle is a bare
@@ -52,7 +55,7 @@ def evaluate(bundle: Bundle, model: Path, data: Path, preprocess: str | None = N
     file, scores = open_data(data, _preprocess(graph, preprocess)), [*filter(is_scores, graph.select(graph.outputs))]
     given = file.samples(wanted, [x for x, _ in graph.state], scores[0].size if scores else 0)
     losses = Losses(reference, given[0], labelled_output(graph, given, str(data)))
-    tensors = graph.by_name
+    tensors, boxes = graph.by_name, Detections(graph, file, detecting) if detecting else None
     samples = given.map(lambda s: {x: tensors[x].dequantise(v) if v.dtype.kind != "f" else v for x, v in s.items()})
     samples = replace(samples, read=lru_cache(1)(samples.read))  # each is read for both sides
 
@@ -65,7 +68,10 @@ def evaluate(bundle: Bundle, model: Path, data: Path, preprocess: str | None = N
 
     step = math.ceil(len(samples) * sum(x.size for x in graph.tensors if not x.is_constant) / LAYER_VALUES)
     for index, (sample, values) in enumerate(zip(counted(samples, "samples"), from_the_model(), strict=True)):
-        losses.add(sample, values, None if samples.labels is None else samples.labels[index], by_layer=not index % step)
+        label = None if samples.labels is None else samples.labels[index]
+        found = losses.add(sample, values, label, by_layer=not index % step)
+        if boxes:
+            boxes.add(values, found)
     computed = {name for node in graph.nodes if not is_plain_copy(graph, node) for name in node.outputs}
     return Evaluation(
         model=GivenFile(name=_name(model), sha256=original.file.sha256),
@@ -75,7 +81,7 @@ def evaluate(bundle: Bundle, model: Path, data: Path, preprocess: str | None = N
         unmodelled=arithmetic.unmodelled,
         inputs=losses.inputs(),
         outputs=losses.outputs(),
-        accuracy=losses.accuracy(),
+        accuracy=boxes.accuracy() if boxes else losses.accuracy(),
         layers=losses.layers(),
         uncompared=len(computed.difference(losses.compared)),
     )

@@ -58,10 +58,16 @@ class OutputLoss(Model):
         return decibels(self.snr_db) + agreement
 
 
-class Accuracy(Model):
-    output: str
+class Pair(Model):
     model: float
     bundle: float
+
+
+class Accuracy(Pair):
+    """Of a detector, it is mAP50."""
+
+    output: str
+    map50_95: Pair | None = None
     model_interval: Interval | None = None
     bundle_interval: Interval | None = None
 
@@ -69,6 +75,11 @@ class Accuracy(Model):
         def share(value: float, interval: Interval | None) -> str:
             return f"{value:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
 
+        if strict := self.map50_95:
+            pairs = {"mAP50": self, "mAP50-95": strict}.items()
+            return "\n".join(
+                f"{x} {100 * y.model:.1f} for the model, {100 * y.bundle:.1f} for the bundle" for x, y in pairs
+            )
         model, bundle = share(self.model, self.model_interval), share(self.bundle, self.bundle_interval)
         return f"{model} for the model, {bundle} for the bundle" + ", with 95% confidence" * bool(self.model_interval)
 

@@ -48,8 +48,8 @@ class Losses:
     def compared(self) -> list[str]:
         return list(self._own)
 
-    def add(self, sample: Arrays, model: Arrays, label: int | None, *, by_layer: bool) -> None:
-        """Both are real numbers. State that the sample leaves out is carried from the one before."""
+    def add(self, sample: Arrays, model: Arrays, label: int | None, *, by_layer: bool) -> Arrays:
+        """Returns the bundle's outputs. All are real numbers. State that the sample leaves out is carried."""
         graph, codes = self.graph, dict(self._state)
         for x in graph.select(list(sample)):
             codes[x.name] = x.quantise(sample[x.name].astype(np.float64))
@@ -68,6 +68,7 @@ class Losses:
             if y.name == self._labelled:
                 self._right.update(model=int(theirs[0] == label), bundle=int(ours[0] == label))
         self._state, self._count = {x: found[y][0] for x, y in graph.state}, self._count + 1
+        return {y.name: y.dequantise(found[y.name][0]) for y in graph.select(graph.outputs)}
 
     def inputs(self) -> tuple[InputLoss, ...]:
         return tuple(

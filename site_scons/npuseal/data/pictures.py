@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +11,25 @@ from npuseal.errors import InputError, require_extra
 from npuseal.graph.model import Array, Shape
 from npuseal.preprocess import Preprocess
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".heic", ".avif"}
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP")  # a picture of another is named, and not passed over
+
+
+def upright(path: Path, mode: str) -> "Image.Image":
+    require_extra("onnx", "pictures", "PIL")
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    with files.opened(path) as stream:
+        try:
+            picture = ImageOps.exif_transpose(Image.open(stream, formats=FORMATS))
+            picture = picture.point(lambda value: value / 257) if picture.mode == "I;16" else picture
+            return (picture.convert("RGBA") if picture.mode == "P" else picture).convert(mode)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            found = "another kind of file" if isinstance(error, UnidentifiedImageError) else f"that {error}"
+            raise InputError(f"{path}: expected a JPEG or PNG picture, found {found}", "Remove it.") from None
 
 
 @dataclass(frozen=True)
@@ -47,21 +65,18 @@ class PictureInput:
         pixels = (reals.transpose(1, 2, 0) if self.is_planar else reals) * self.preprocess.std + self.preprocess.mean
         return self._ordered(pixels)[None]
 
-    def read(self, path: Path) -> Array:
-        require_extra("onnx", "pictures", "PIL")
-        from PIL import Image, ImageOps, UnidentifiedImageError
+    def placement(self, width: int, height: int) -> tuple[Array, Array]:
+        """How a picture of this size lies in the input: what its coordinates are multiplied by, and what is added."""
+        own, how = np.array(self.pixel_shape[1::-1]), self.preprocess
+        ratios = own / (width, height)
+        factors = {"stretch": ratios, "letterbox": ratios.min(), "crop": ratios.max() / how.crop}[how.resize]
+        return np.broadcast_to(factors, 2), (own - factors * np.array((width, height))) / 2
 
+    def read(self, path: Path) -> Array:
         (height, width, channels), how = self.pixel_shape, self.preprocess
-        with files.opened(path) as stream:
-            try:
-                picture = ImageOps.exif_transpose(Image.open(stream, formats=FORMATS))
-                picture = picture.point(lambda value: value / 257) if picture.mode == "I;16" else picture
-                picture = (picture.convert("RGBA") if picture.mode == "P" else picture).convert(
-                    "RGB" if channels == 3 else "L"
-                )
-            except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-                found = "another kind of file" if isinstance(error, UnidentifiedImageError) else f"that {error}"
-                raise InputError(f"{path}: expected a JPEG or PNG picture, found {found}", "Remove it.") from None
+        picture = upright(path, "RGB" if channels == 3 else "L")
+        from PIL import Image, ImageOps
+
         method = Image.Resampling[how.interpolation.upper()]
         if how.resize == "letterbox":
             picture = ImageOps.pad(picture, (width, height), method, (how.pad,) * channels)

@@ -8,6 +8,7 @@ from npuseal.backend.chip.profile import Layer, Profile
 from npuseal.backend.chip.rules import MOVED, RULES, UNMODELLED, is_plain_copy
 from npuseal.graph.model import Graph, Node
 from npuseal.graph.ops import operation_of
+from npuseal.graph.ops.reductions import ArgMax, LayerNormalization, Reduction
 from npuseal.schema import Model
 from npuseal.targets.target import ChipArithmetic
 
@@ -20,6 +21,7 @@ REARRANGEMENTS = {
     "dilation_upsample",
     "dilation_upsample2",
 }
+RESHAPED = (Reduction, ArgMax, LayerNormalization)  # their lowerings add Reshapes, which may become copies
 
 
 class Unit(Model):
@@ -71,14 +73,14 @@ class _Compiled:
 
     def units(self) -> list[list[Node]]:
         """A node joins those before it that it was fused with, and any that only move values between them."""
-        indexs = {node.name: index for index, node in enumerate(self.graph.nodes)}
+        indexes = {node.name: index for index, node in enumerate(self.graph.nodes)}
         units: dict[str, list[Node]] = {}  # by their last node
         for node in self.graph.nodes:
             unit = [node]
             for name in () if node.name in self.plain_copies and node.op != "MaxPool" else node.inputs:
                 if (path := _sole_feeders(self.graph, name)) and self.are_fused(path[-1].name, node.name):
                     unit += [member for each in path for member in units.pop(each.name, ())]
-            units[node.name] = sorted(unit, key=lambda member: indexs[member.name])
+            units[node.name] = sorted(unit, key=lambda member: indexes[member.name])
         return list(units.values())
 
     def are_fused(self, first: str, second: str) -> bool:
@@ -90,12 +92,13 @@ class _Compiled:
 
     def rule(self, nodes: Sequence[Node]) -> str:
         graph, (head, *rest) = self.graph, nodes
-        if any(tensor.is_float for tensor in graph.select(head.inputs + nodes[-1].outputs)):
+        if any(tensor.is_float for tensor in graph.select(head.inputs[:1] + nodes[-1].outputs)):
             return UNMODELLED  # even a copy may lose the smallest numbers
         if all(node.name in self.plain_copies for node in nodes):
             return MOVED
         layers = self.layers[head.name]
-        own = [layer for layer in layers if layer.operation not in REARRANGEMENTS] or layers
+        ignored = REARRANGEMENTS | ({"tensor_copy"} if isinstance(operation_of(head), RESHAPED) else set())
+        own = [layer for layer in layers if layer.operation not in ignored] or layers
         kernels = {(layer.engine, layer.kernel) for layer in own}
         is_one_layer = (
             {name for layer in own for name in layer.nodes} ^ {node.name for node in nodes}

@@ -6,18 +6,21 @@ Bundles name their rules, so a released rule keeps its name and its results. Add
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
 
-from npuseal.backend.chip import nn, shader, sums, tp
+from npuseal.backend.chip import functions, nn, shader, sums, tp
 from npuseal.graph.model import Array, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
 from npuseal.graph.ops.activations import Activation, Clip, Requantize, Softmax
-from npuseal.graph.ops.arithmetic import Add, Mul, Sub
+from npuseal.graph.ops.arithmetic import Add, Div, Max, Min, Mul, Pow, PRelu, Sub
 from npuseal.graph.ops.base import FLOAT32_MAX, Operation
 from npuseal.graph.ops.layout import Concat, Reshape, Slice, Split, Transpose
 from npuseal.graph.ops.matrices import Gemm, MatMul
+from npuseal.graph.ops.reductions import ArgMax, LayerNormalization, ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from npuseal.graph.ops.resampling import Resize
 from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool, MaxPool, Pool
 from npuseal.targets.target import ChipArithmetic
 
@@ -56,13 +59,15 @@ class Rule:
     prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic-rules.md
     ops: Kinds
     engine: str
-    kernels: Collection[str]  # the vendor's, as a profile names them
+    kernels: Collection[str]  # patterns of the vendor's, as a profile names them
     applies: Callable[[Operation, list[Tensor]], bool]
     bound: Callable[[Site], int]  # the furthest that it may be from the ideal result, in codes
     widths: Widths
 
     def fits(self, graph: Graph, node: Node, y: Tensor, kernels: Collection[tuple[str, str]]) -> bool:
-        is_known = all(engine == self.engine and kernel in self.kernels for engine, kernel in kernels)
+        is_known = all(
+            engine == self.engine and any(fnmatchcase(kernel, x) for x in self.kernels) for engine, kernel in kernels
+        )
         is_known &= (graph.by_name[node.inputs[0]].bits, y.bits) in self.widths
         operation = operation_of(node)
         return is_known and isinstance(operation, self.ops) and self.applies(operation, graph.select(node.inputs))
@@ -323,3 +328,97 @@ def shader_maximum(site: Site) -> Function:
 def shader_softmax(site: Site) -> Function:
     """Powers of two, summed in float32 in the shader's order."""
     return lambda codes: shader.softmax(codes, site.operation.attributes["axis"], site.x, site.y)
+
+
+def _is_function(operation: Operation, _: list[Tensor]) -> bool:
+    return type(operation).__name__ in functions.FUNCTIONS
+
+
+@rule("shader-function", (Activation,), "ActivationLayer", "exp_*", applies=_is_function, widths=EITHER)
+def shader_function(site: Site) -> Function:
+    """Exp, Softplus and Sqrt, and Relu, Sigmoid and Tanh of a single value: in float32, with powers of two."""
+    return partial(functions.function, type(site.operation).__name__, x=site.x, y=site.y)
+
+
+@rule("shader-power", (Pow,), "pow_*")
+def shader_power(site: Site) -> Function:
+    """Two to the power of B times A's logarithm, in float32."""
+    return lambda a, b: functions.power(a, b, site.x, site.inputs[1], site.y)
+
+
+@rule("shader-quotient", (Div,), "TensorDiv", widths=EITHER)
+def shader_quotient(site: Site) -> Function:
+    """In float32."""
+    return lambda a, b: functions.divide(a, b, site.x, site.inputs[1], site.y)
+
+
+@rule("shader-prelu", (PRelu,), "PReluLayer")
+def shader_prelu(site: Site) -> Function:
+    """In float32, once X has the result's scale."""
+    return lambda codes, slopes: functions.prelu(codes, slopes, site.x, site.inputs[1], site.y)
+
+
+@rule("shader-extremum", (Min, Max), "minimum_*", "maximum_*", widths=EITHER)
+def shader_extremum(site: Site) -> Function:
+    """Both operands are first copied to the result's scale, by a factor that is cut to 16 bits."""
+    choose = np.minimum if isinstance(site.operation, Min) else np.maximum
+    return lambda a, b: choose(shader.copy(a, site.x, site.y), shader.copy(b, site.inputs[1], site.y))
+
+
+def _is_short_sum(operation: Operation, inputs: list[Tensor]) -> bool:
+    return inputs[0].size // math.prod(operation.shapes(inputs)[0]) <= (512 if inputs[0].bits == 16 else 65_536)
+
+
+@rule("shader-sum", (ReduceMean, ReduceSum), "ReduceMeanLayer", "TensorReduceSum", applies=_is_short_sum, widths=EITHER)
+def shader_sum(site: Site) -> Function:
+    """Exact sums of up to 65,536 codes, or 512 of 16 bits, times a scale, in float32."""
+    total, count = ReduceSum.model_validate(site.operation.attributes), site.x.size // site.y.size
+    is_sum = isinstance(site.operation, ReduceSum)
+    return lambda codes: shader.mean(
+        np.stack([total.evaluate(each) for each in sums.centred(codes, site.x)]), count, site.x, site.y, is_sum=is_sum
+    )
+
+
+@rule("shader-reduced-extremum", (ReduceMax, ReduceMin), "reducemax_*", "reducemin_*", widths=EITHER)
+def shader_reduced_extremum(site: Site) -> Function:
+    """A change of scale, in float32."""
+    return _copying(site, functions.rescaled)
+
+
+@rule("shader-argmax", (ArgMax,), "argmax_*", bound=lambda _: 0, widths=[(8, 32)])
+def shader_argmax(site: Site) -> Function:
+    """The first of the greatest codes."""
+    return lambda codes: each_frame(site.operation, (codes.astype(np.int32),))
+
+
+@rule("shader-layer-norm", (LayerNormalization,), "layer_norm_axis0_U8_F32toU8*")
+def shader_layer_norm(site: Site) -> Function:
+    """Exact sums of the codes and of their squares; the rest is float32."""
+    (x, scale, *bias), epsilon = site.inputs, site.operation.attributes["epsilon"]
+    constants = scale.codes.ravel(), bias[0].codes.ravel() if bias else np.zeros(1, np.float32)
+    return lambda codes, *_: functions.layer_normalisation(
+        codes.reshape(-1, scale.size), *constants, epsilon, x, site.y
+    ).reshape(codes.shape)
+
+
+def _resizing(site: Site, weights: functions.Weights) -> Function:
+    operation = Resize.model_validate(site.operation.attributes)
+    return lambda codes: functions.resize(codes, operation, site.x, site.y, weights)
+
+
+@rule("shader-resize", (Resize,), "*U8toU8_DOWN", "*U8toU8_UP", "*U8toU8_SAME_[248]x_upsample_half_pixel_centers")
+def shader_resize(site: Site) -> Function:
+    """Along the rows and then the columns, in float32."""
+    return _resizing(site, "float32")
+
+
+@rule("shader-enlarge", (Resize,), "*U8toU8_UP_opt")
+def shader_enlarge(site: Site) -> Function:
+    """Four neighbours, whose shares TIM-VX has cut to float16."""
+    return _resizing(site, "truncated")
+
+
+@rule("shader-scale", (Resize,), "TensorScale", applies=lambda operation, _: not operation.is_data_movement)
+def shader_scale(site: Site) -> Function:
+    """The driver's own, whose shares are rounded to float16 unless the scale changes."""
+    return _resizing(site, "float16" if site.x.encoding == site.y.encoding else "float32")

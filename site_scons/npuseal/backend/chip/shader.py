@@ -25,13 +25,13 @@ MAX_IMAGE_WIDTH = 0xFFFF  # the shaders see a tensor as an image
 
 def convolution(sums: Array, bias: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
     """Conv or Gemm with per-channel weights. `sums` is of (x - zero) * w, with the output channel last."""
-    scales = _scale(x) * np.array(weights.scales, F32) / _scale(y)
-    return stored((sums + bias).astype(F32) * scales + _zero(y), y)
+    scales = scale_of(x) * np.array(weights.scales, F32) / scale_of(y)
+    return stored((sums + bias).astype(F32) * scales + zero_of(y), y)
 
 
 def large_convolution(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
     """Conv with one scale. `sums` includes the bias. The driver rounds this factor only once."""
-    return stored(sums.astype(F32) * F32(x.scale * weights.scale / y.scale) + _zero(y), y)
+    return stored(sums.astype(F32) * F32(x.scale * weights.scale / y.scale) + zero_of(y), y)
 
 
 def matmul(sums: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
@@ -39,7 +39,7 @@ def matmul(sums: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
 
     The shader's sum starts at the row's length times both zero points. Beyond 2**24 it goes wrong by several codes.
     """
-    return stored(sums.astype(F32) * (_scale(a) * _scale(b) / _scale(y)) + _zero(y), y)
+    return stored(sums.astype(F32) * (scale_of(a) * scale_of(b) / scale_of(y)) + zero_of(y), y)
 
 
 def average(sums: Array, counts: Array | int, x: Tensor, y: Tensor, pool: AveragePool | GlobalAveragePool) -> Array:
@@ -47,46 +47,46 @@ def average(sums: Array, counts: Array | int, x: Tensor, y: Tensor, pool: Averag
     pool = pool if isinstance(pool, AveragePool) else AveragePool(kernel_shape=x.shape[2:])
     size = math.prod(pool.kernel_shape)
     if np.min(counts) < size:  # padding is left out: a table has a factor for each window, and ties go up
-        factors = _scale(x) / _scale(y) / np.asarray(counts, F32)
-        return stored(np.floor(sums.astype(F32) * factors + (_zero(y) + F32(0.5))), y)
+        factors = scale_of(x) / scale_of(y) / np.asarray(counts, F32)
+        return stored(np.floor(sums.astype(F32) * factors + (zero_of(y) + F32(0.5))), y)
 
-    x_scale, y_scale, x_zero = x.scale, y.scale, int(_zero(x))  # the driver has more than float32 for these
+    x_scale, y_scale, x_zero = x.scale, y.scale, int(zero_of(x))  # the driver has more than float32 for these
     totals = (sums + size * x_zero).astype(F32)  # of the codes themselves
     if pool.kernel_shape == x.shape[2:] and math.prod(y.shape[2:]) == 1 and size <= MAX_IMAGE_WIDTH:
-        reals = totals * _scale(x) - F32(size * x_zero * x_scale)
-        return stored(reals * F32(1 / (size * y_scale)) + _zero(y), y)
+        reals = totals * scale_of(x) - F32(size * x_zero * x_scale)
+        return stored(reals * F32(1 / (size * y_scale)) + zero_of(y), y)
 
     factor = F32(x_scale / (size * y_scale))
     if pool.kernel_shape == pool.strides and pool.strides in {(8, 8), (16, 16), (32, 32)} and not any(pool.pads[:2]):
-        return stored(totals * factor + (_zero(y) - F32(x_zero * x_scale / y_scale)), y)
-    return stored(sums.astype(F32) * factor + _zero(y), y)
+        return stored(totals * factor + (zero_of(y) - F32(x_zero * x_scale / y_scale)), y)
+    return stored(sums.astype(F32) * factor + zero_of(y), y)
 
 
-def mean(sums: Array, count: int, x: Tensor, y: Tensor) -> Array:
+def mean(sums: Array, count: int, x: Tensor, y: Tensor, *, is_sum: bool = False) -> Array:
     """The vendor's mean layer, which takes over some averages of a whole channel. `sums` is of x - zero."""
-    share, zeros = F32(1) / F32(count), count * int(_zero(x))
-    shift = _zero(y) - F32(zeros) * _scale(x) * share / _scale(y)
-    return stored((sums + zeros).astype(F32) * (_scale(x) * share / _scale(y)) + shift, y)
+    share, zeros = F32(1) / F32(1 if is_sum else count), count * int(zero_of(x))
+    shift = zero_of(y) - F32(zeros) * scale_of(x) * share / scale_of(y)
+    return stored((sums + zeros).astype(F32) * (scale_of(x) * share / scale_of(y)) + shift, y)
 
 
 def average_by_convolution(sums: Array, count: int, x: Tensor, y: Tensor, *, is_depthwise: bool) -> Array:
     """An average that the vendor made a convolution with weights of 255. `sums` is of x - zero."""
     step = F32(1) / F32(count) / F32(255)
-    factor = _scale(x) * step / _scale(y) if is_depthwise else F32(x.scale * float(step) / y.scale)
-    return stored((sums * 255).astype(F32) * factor + _zero(y), y)
+    factor = scale_of(x) * step / scale_of(y) if is_depthwise else F32(x.scale * float(step) / y.scale)
+    return stored((sums * 255).astype(F32) * factor + zero_of(y), y)
 
 
 def maximum(codes: Array, x: Tensor, y: Tensor) -> Array:
     """MaxPool's change of scale. `codes` has the largest of each window."""
-    ratio = _scale(x) / _scale(y)
-    return stored(_unsigned(codes, x) * ratio + (_zero(y) - ratio * _zero(x)), y)
+    ratio = scale_of(x) / scale_of(y)
+    return stored(unsigned(codes, x) * ratio + (zero_of(y) - ratio * zero_of(x)), y)
 
 
 def copy(codes: Array, x: Tensor, y: Tensor) -> Array:
     """A copy that changes the encoding. It multiplies in integers, by a factor that is cut to 16 bits."""
-    fraction, exponent = math.frexp(_scale(x) * (F32(1) / _scale(y)))
+    fraction, exponent = math.frexp(scale_of(x) * (F32(1) / scale_of(y)))
     factor = math.ldexp(int(fraction * 2**16), exponent - 16)
-    return stored((codes.astype(np.float64) - x.zero_point) * factor + _zero(y), y)
+    return stored((codes.astype(np.float64) - x.zero_point) * factor + zero_of(y), y)
 
 
 def add(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
@@ -99,20 +99,20 @@ def subtract(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) ->
 
 def multiply(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
     """The product of the two zero points is left out of the integer product, and comes back in the offset."""
-    factor = _scale(a) * _scale(b) * (F32(1) / _scale(y))
+    factor = scale_of(a) * scale_of(b) * (F32(1) / scale_of(y))
     if a.bits == 16:  # the product is rounded to 24 bits, with ties upwards
         mantissas, exponents = np.frexp(a_codes.astype(np.float64) * b_codes)
         return stored(np.ldexp(np.floor(np.ldexp(mantissas, 24) + 0.5), exponents - 24) * factor, y)
-    products = (_unsigned(a_codes, a) - _zero(a)) * (_unsigned(b_codes, b) - _zero(b)) - _zero(a) * _zero(b)
-    return stored(products * factor + (factor * _zero(a) * _zero(b) + _zero(y)), y)
+    products = (unsigned(a_codes, a) - zero_of(a)) * (unsigned(b_codes, b) - zero_of(b)) - zero_of(a) * zero_of(b)
+    return stored(products * factor + (factor * zero_of(a) * zero_of(b) + zero_of(y)), y)
 
 
 def softmax(codes: Array, axis: int, x: Tensor, y: Tensor) -> Array:
     """`axis` is one of `x`'s, whether or not `codes` has an axis of frames before them."""
     axis = axis % len(x.shape) - len(x.shape)
     rows = np.moveaxis(codes, axis, -1).astype(np.intp)
-    powers = _powers_of_two(_scale(x) * LOG2_E)[rows.max(-1, keepdims=True) - rows]
-    length, steps = x.shape[axis], F32(1) / _scale(y)
+    powers = _powers_of_two(scale_of(x) * LOG2_E)[rows.max(-1, keepdims=True) - rows]
+    length, steps = x.shape[axis], F32(1) / scale_of(y)
     is_innermost = math.prod(x.shape[axis:]) == length
     if is_innermost and length == 2:  # this length and the next have shaders of their own
         results = powers * (steps / _running_sum(powers))
@@ -121,18 +121,18 @@ def softmax(codes: Array, axis: int, x: Tensor, y: Tensor) -> Array:
         results = powers * (steps / _running_sum(_sums_of_four(parts)))
     else:
         results = powers * (F32(1) / _running_sum(_sums_of_four(powers) if is_innermost else powers)) * steps
-    return np.moveaxis(stored(results + _zero(y), y), -1, axis)
+    return np.moveaxis(stored(results + zero_of(y), y), -1, axis)
 
 
 def _term(codes: Array, x: Tensor, y: Tensor) -> Array:
-    return np.asarray((_unsigned(codes, x) - _zero(x)) * (_scale(x) * (F32(1) / _scale(y))))
+    return np.asarray((unsigned(codes, x) - zero_of(x)) * (scale_of(x) * (F32(1) / scale_of(y))))
 
 
 def _sum(first: Array, second: Array, a: Tensor, b: Tensor, y: Tensor) -> Array:
     """The zero point is added to the first term, but the driver swaps the terms if `a` is broadcast in depth."""
     if _is_broadcast_in_depth(a, b):
         first, second = second, first
-    return stored(first + _zero(y) + second, y)
+    return stored(first + zero_of(y) + second, y)
 
 
 def _is_broadcast_in_depth(a: Tensor, b: Tensor) -> bool:
@@ -163,13 +163,13 @@ def _running_sum(values: Array) -> Array:
     return np.cumsum(values, axis=-1, dtype=F32)[..., -1:]
 
 
-def _scale(tensor: Tensor) -> np.float32:
+def scale_of(tensor: Tensor) -> np.float32:
     return F32(tensor.scale)
 
 
-def _zero(tensor: Tensor) -> np.float32:
+def zero_of(tensor: Tensor) -> np.float32:
     return F32(tensor.zero_point + offset(tensor))
 
 
-def _unsigned(codes: Array, tensor: Tensor) -> Array:
+def unsigned(codes: Array, tensor: Tensor) -> Array:
     return codes.astype(F32) + F32(offset(tensor))
