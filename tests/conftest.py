@@ -15,12 +15,15 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--exhaustive", action="store_true", help="run every test")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (config.getoption("--slow") or os.environ.get("CI") == "true"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = set() if config.getoption("--exhaustive") else {"exhaustive"}
+    if left_out and not (config.getoption("--slow") or os.environ.get("CI") == "true"):
+        left_out.add("slow")
+    config.hook.pytest_deselected(items=[item for item in items if any(map(item.get_closest_marker, left_out))])
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, left_out))]
 
 
 def pytest_sessionstart():

@@ -260,7 +260,8 @@ def _frames_to_try(graph: Graph, samples: Samples | None) -> list[Arrays]:
 
 
 def _changed_types(file: ModelFile, graph: Graph) -> Iterator[str]:
-    for x in graph.select([name for name in graph.inputs + graph.outputs if name in file.source.values]):
+    view = stream_view(graph)
+    for x in graph.select([name for name in view.inputs + view.outputs if name in file.source.values]):
         if (dtype := file.source.dtype(x.name)) != x.dtype:
             codes = " codes" * (x.quantisation != "none")
             yield f"{x.name!r} is {dtype} in the model, and {x.dtype}{codes} in the graph"

@@ -11,13 +11,9 @@ from npuseal.policy.elf import parse_elf
 from sketches import Sketch, simulate
 
 OTHER_TYPES = ("Tanh", "Add", "Conv-depthwise", "Gemm", "GRUCell")
-# The chip's reference has no rule for these, so they are held to the ideal result.
-UNMODELLED = (
-    *("ArgMax", "Div", "Exp", "GRUCell", "LayerNormalization", "Max", "Min", "PRelu", "Pow", "Sqrt"),
-    *("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"),
-)
+UNMODELLED = ("GRUCell", "Conv-depthwise-far")  # these have no rule, so they are held to the ideal result
 # Their shaders take the vendor many seconds to compile.
-SLOW = ("ConvTranspose-1d", "Div", "Log", "MatMul-broadcast", "MaxPool-1d", "Pow", "Reduce", "Sqrt")
+SLOW = ("ConvTranspose-1d", "Div", "Log", "MatMul-broadcast", "MaxPool-1d", "Mish", "Pow", "Reduce", "Softplus", "Sqrt")
 
 
 def test_every_operation_has_a_case():
@@ -34,14 +30,9 @@ def test_every_operation_has_a_case():
 def test_the_simulator_agrees_with_both_references(context, case, dtype):
     sketch = Sketch(dtype)
     comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)))
-    has_rule = (
-        dtype != "float16"
-        and case.partition("-")[0] not in UNMODELLED
-        and not case.startswith(("Resize-", "Conv-depthwise-far"))
-    )
+    has_rule = dtype != "float16" and not case.startswith(UNMODELLED)
     assert ("unmodelled" not in rules) == has_rule
-    if case not in {"Div", "Pow"}:  # `simulate` has checked those wherever they are defined
-        assert comparison.largest_error <= (0 if has_rule else 1)
+    assert comparison.largest_error <= (0 if has_rule else 1)
 
 
 @pytest.mark.parametrize(

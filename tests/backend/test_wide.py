@@ -2,7 +2,7 @@
 
 import pytest
 
-from cases import CASES
+from cases import CASES, conv
 from npuseal.errors import InputError
 from sketches import Sketch, simulate
 
@@ -43,6 +43,12 @@ def test_a_network_may_change_its_width_both_ways(context, target):
     )
     assert "unmodelled" not in rules
     assert comparison.differing == 0
+
+
+def test_a_grouped_linear_layer_is_exact(context):
+    s = Sketch("int16")
+    comparison, rules = simulate(context, s.graph(conv(s, (1, 96, 1), (32, 24, 1), group=4)), "imx8mp")
+    assert (comparison.differing, rules) == (0, ["tp-wide-product"])
 
 
 def test_what_the_vendor_gets_wrong_in_16_bits_is_refused():

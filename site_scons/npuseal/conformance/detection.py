@@ -81,7 +81,7 @@ def detections(output: Array, size: tuple[int, int], classes: int | None = None)
     best = np.argsort(-scores.ravel(), kind="stable")[: min(MAX_CANDIDATES, np.count_nonzero(scores > LEAST_SCORE))]
     places, kinds = np.unravel_index(best, scores.shape)
     left = np.column_stack([boxes[places, :2] - boxes[places, 2:] / 2, boxes[places, 2:], kinds, scores[places, kinds]])
-    kept = []
+    kept: list[Array] = []
     while len(left) and len(kept) < MAX_BOXES:
         kept.append(first := left[0])
         sides = np.minimum(first[:2] + first[2:4], left[:, :2] + left[:, 2:4]) - np.maximum(first[:2], left[:, :2])

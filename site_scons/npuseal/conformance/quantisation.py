@@ -37,7 +37,8 @@ def judge_quantisation(
 ) -> tuple[Fidelity, list[Result]]:
     """Measure `graph` against the `original` model, or else against the graph that it was made from."""
     view = stream_view(graph)
-    frames: Sequence[Arrays] = samples or noise(view, MADE_UP_FRAMES * (8 if graph.state else 1))
+    own = view.with_tensors(x for x in translated.select(view.inputs) if not x.is_float)  # 16 bits get a wider range
+    frames: Sequence[Arrays] = samples or noise(own, MADE_UP_FRAMES * (8 if graph.state else 1))
     if samples and not graph.state:
         frames = samples.spread(MEASURED_SAMPLES)
 

@@ -193,12 +193,11 @@ def tp_product(site: Site) -> Function:
 @rule("tp-wide-product", PRODUCTS, "FullyConnectedReluLayer", applies=_has_one_scale, widths=WIDE, bound=lambda _: 2)
 def tp_wide_product(site: Site) -> Function:
     """Each product is added to the bias in turn, in float32."""
-    (x, weights, *bias), is_turned = (
-        site.inputs,
-        not site.operation.attributes.get("transB", isinstance(site.operation, Conv)),
-    )
-    filters = (weights.codes.T if is_turned else weights.codes.reshape(weights.shape[0], -1)).astype(np.float32)
-    start, factor = bias[0].codes if bias else np.zeros(1), x.scale * weights.scale / site.y.scale
+    (x, weights, *bias), attributes = site.inputs, site.operation.attributes
+    rows = weights.codes if attributes.get("transB", isinstance(site.operation, Conv)) else weights.codes.T
+    filters = rows.reshape(attributes.get("group", 1), -1, rows[0].size).astype(np.float32)
+    start = (bias[0].codes if bias else np.zeros(len(rows))).reshape(filters.shape[:2])
+    factor = x.scale * weights.scale / site.y.scale
     return lambda codes, *_: sums.stored(tp.running_sums(codes, filters, start) * factor, site.y).reshape(
         -1, *site.y.shape
     )

@@ -70,13 +70,15 @@ def fully_connected(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array
 
 
 def running_sums(codes: Array, filters: Array, bias: Array) -> Array:
-    """Return the float32 sums of a fully connected layer in 16 bits, which begin with the bias, cut to 24 bits."""
+    """Return the float32 sums of a fully connected layer in 16 bits, which begin with the bias, cut to 24 bits.
+
+    `filters` is [groups, outputs, values].
+    """
     mantissas, exponents = np.frexp(bias)
-    rows = _float32(codes).reshape(-1, filters.shape[1])
-    total = np.tile(_float32(np.ldexp(np.trunc(np.ldexp(mantissas, 24)), exponents - 24)), (len(rows), 1))
-    for values, weights in zip(rows.T, np.ascontiguousarray(filters.T), strict=True):
-        total = total + values[:, None] * weights
-    return np.asarray(total, np.float64)
+    rows = _float32(codes).reshape(-1, len(filters), 1, filters.shape[2])
+    terms = rows * filters
+    terms[..., 0] += _float32(np.ldexp(np.trunc(np.ldexp(mantissas, 24)), exponents - 24))
+    return np.asarray(np.cumsum(terms, -1, out=terms)[..., -1], np.float64)
 
 
 def _erf_series(x: Array) -> Array:

@@ -17,6 +17,7 @@ from npuseal.frontends.onnx.running import session_of
 from npuseal.frontends.onnx.source import STATE
 from npuseal.frontends.onnx.values import explaining
 from npuseal.graph.model import Array, Arrays, Shape
+from npuseal.text import count
 
 FRAMES, MORE_FRAMES = 32, 48  # an axis that differs between these two runs is time
 RECURRENT, WINDOWS = {"GRU": 1, "LSTM": 2}, {"Conv", "Pad"}
@@ -120,7 +121,7 @@ class _Streamer:
 
     def _history(self, node: NodeProto, axis: int, before: int, after: int) -> Iterator[NodeProto]:
         if after or before < 0:
-            found = f"{node.op_type} {node.name or node.output[0]!r} looks {max(after, -before)} frames ahead"
+            found = f"{node.op_type} {node.name or node.output[0]!r} looks {count(max(after, -before), 'frame')} ahead"
             raise RefusedError(f"{self.source}: {found}", CAUSAL)
         if before:
             past = self._pair(f"{node.output[0]}/past", self.values[node.input[0]].take([0] * before, axis))
@@ -133,11 +134,11 @@ class _Streamer:
     def _carry(self, node: NodeProto, direction: bytes, axis: int) -> None:
         if direction != b"forward":
             raise RefusedError(f"{self.source}: {node.op_type} {node.name!r} runs backwards in time", CAUSAL)
-        count, label = RECURRENT[node.op_type], next(filter(None, node.output))
+        states, label = RECURRENT[node.op_type], next(filter(None, node.output))
         batch, units = self.values[node.input[0]].shape[1 - axis], self.values[node.input[2]].shape[-1]
-        node.input.extend([""] * (5 + count - len(node.input)))
-        node.output.extend([""] * (1 + count - len(node.output)))
-        for index, word in enumerate(("hidden", "cell")[:count]):
+        node.input.extend([""] * (5 + states - len(node.input)))
+        node.output.extend([""] * (1 + states - len(node.output)))
+        for index, word in enumerate(("hidden", "cell")[:states]):
             like = np.zeros((batch, 1, units) if axis else (1, batch, units), np.float32)
             node.input[5 + index] = self._pair(f"{label}/{word}", like, node.output[1 + index])
             node.output[1 + index] = self.state[node.input[5 + index]]

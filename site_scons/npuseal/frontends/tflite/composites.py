@@ -43,7 +43,16 @@ def l2_normalisation(builder: Builder, op: Operator) -> None:
 
 def log_softmax(builder: Builder, op: Operator) -> None:
     x, y = operands_of(op, 0)
-    builder.apply("LogSoftmax", [x], [y], axis=-1)
+    rows, axes, count = (*x.shape[:-1], 1), np.array([-1]), x.shape[-1]
+    best, shifted, powers = builder.like(x, "/best", rows), *(builder.wide(x, n, x.shape) for n in (2 * _peak(x), 2))
+    sums, logarithms, result = builder.wide(x, count, rows), builder.wide(x, 16, rows), builder.wide(x, 32, x.shape)
+    builder.apply("ReduceMax", [x, axes], [best], is_main=False)
+    builder.apply("Sub", [x, best], [shifted], is_main=False)
+    builder.apply("Exp", [shifted], [powers], is_main=False)
+    builder.apply("ReduceSum", [powers, axes], [sums], is_main=False)
+    builder.apply("Log", [sums], [logarithms], is_main=False)
+    builder.apply("Sub", [shifted, logarithms], [result], is_main=False)
+    builder.apply("Identity", [result], [y])
 
 
 def space_to_batch(builder: Builder, op: Operator) -> None:

@@ -40,7 +40,7 @@ def run(
                 for x in inputs:
                     interpreter.set_tensor(x.index, frame[x.name])
                 interpreter.invoke()
-                values |= {each.name: interpreter.get_tensor(each.index) for each in wanted if each.name not in values}
+                values |= {each.name: _value(interpreter, each) for each in wanted if each.name not in values}
             yield values
 
     return in_child(work, InputError(f"{failure}: it crashes"))
@@ -57,6 +57,14 @@ def packed(file: Any) -> bytes:  # noqa: ANN401
     builder = flatbuffers.Builder()
     builder.Finish(file.Pack(builder), b"TFL3")
     return bytes(builder.Output())
+
+
+def _value(interpreter: Interpreter, tensor: Tensor) -> Array:
+    try:
+        return np.asarray(interpreter.get_tensor(tensor.index))
+    except ValueError:  # it does not hand out an empty tensor
+        shape = next(each["shape"] for each in interpreter.get_tensor_details() if each["index"] == tensor.index)
+        return np.zeros(0, tensor.dtype).reshape(shape)
 
 
 def _variable(interpreter: Interpreter, tensor: Tensor) -> Array:

@@ -342,6 +342,12 @@ def plain_slice(builder: Builder, op: Operator) -> None:
     _slice(builder, x, y, [slice(begin, None if size == -1 else begin + size) for begin, size in bounds])
 
 
+def reverse(builder: Builder, op: Operator) -> None:
+    x, y = unscaled(op)
+    axes = {axis_of(axis, x) for axis in integers_of(op, 1, "axes")}
+    _slice(builder, x, y, [slice(None, None, -1 if axis in axes else 1) for axis in range(len(x.shape))])
+
+
 def strided_slice(builder: Builder, op: Operator) -> None:
     x, y = unscaled(op)
     options = op.options
@@ -406,6 +412,7 @@ OPERATORS: dict[str, Callable[[Builder, Operator], None]] = {
     "QUANTIZE": quantize,
     "RELU": partial(unary, "Relu"),
     "RESHAPE": reshape,
+    "REVERSE_V2": reverse,
     "SLICE": plain_slice,
     "SOFTMAX": softmax,
     "SPLIT": partial(split, 1, 0),

@@ -7,6 +7,7 @@ from npuseal.errors import InputError
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.frontends.onnx.values import DEQUANTISE, QUANTISE, constant_of, kind, names_of
 from npuseal.frontends.tflite.builder import LINEAR
+from npuseal.frontends.tflite.groups import with_grouped_convolutions
 from npuseal.frontends.tflite.loops import unrolled
 from npuseal.frontends.tflite.model import Model
 from npuseal.frontends.tflite.operators import NCHW
@@ -25,7 +26,7 @@ class TfliteModel(OnnxModel):
         # If LiteRT cannot run the file as it is, the translation names the operator, or else its check says so.
         with contextlib.suppress(*[InputError] * is_stored):
             model = resolve(unrolled(model, shapes), shapes)
-        super().__init__(translate(model), model.source, kept=kept)
+        super().__init__(translate(with_grouped_convolutions(model)), model.source, kept=kept)
         self.notes += [f"of its signatures, {model.signature!r} is taken"] * bool(model.signature)
 
     def with_own_names(self, graph: Graph) -> Graph:

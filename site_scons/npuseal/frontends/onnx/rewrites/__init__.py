@@ -49,6 +49,7 @@ REWRITES: dict[str, list[Rewrite]] = {
     "ScatterND": [layout.scatter_as_concat, layout.scatter_as_gather],
     "Slice": [*MOVES, layout.forward_slice],
     "SpaceToDepth": [*MOVES, layout.plain_blocks],
-    "Split": [layout.split_constant, codes.move_reals],
+    "Split": [layout.split_as_slices, codes.move_reals],
+    "Where": [normalising.guarded_softplus],
     "com.microsoft.Gelu": [layers.standard_gelu],
 }

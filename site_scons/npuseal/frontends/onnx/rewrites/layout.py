@@ -32,10 +32,10 @@ def long_concat(op: Writer, node: ir.Node) -> Replacement:
     return op.again(*(op.Concat(*group, **attributes_of(node)) for group in groups), **attributes_of(node))
 
 
-def split_constant(op: Writer, node: ir.Node) -> Replacement:
-    """Only a node with one result is folded."""
+def split_as_slices(op: Writer, node: ir.Node) -> Replacement:
+    """Into many pieces; or of a constant, as only a node with one result is folded."""
     axis, shapes = attributes_of(node).get("axis", 0), [each for each in map(shape_of, node.outputs) if each]
-    if reals_of(node.inputs[0]) is None or len(shapes) < len(node.outputs):
+    if (reals_of(node.inputs[0]) is None and 1 < len(shapes) <= MAX_JOINED) or len(shapes) < len(node.outputs):
         return None
     bounds = itertools.pairwise(np.cumsum([0, *(shape[axis] for shape in shapes)]))
     return [op.slice(node.inputs[0], axis, start, stop) for start, stop in bounds]

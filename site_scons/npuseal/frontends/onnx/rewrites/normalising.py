@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from npuseal.frontends.onnx.rewrites.writer import Replacement, Writer
-from npuseal.frontends.onnx.values import attributes_of, reals_of, shape_of
+from npuseal.frontends.onnx.values import attributes_of, producer_of, reals_of, shape_of
 
 
 def in_groups(op: Writer, node: ir.Node) -> Replacement:
@@ -31,6 +31,14 @@ def log_softmax(op: Writer, node: ir.Node) -> Replacement:
 def lp_normalisation(op: Writer, node: ir.Node) -> Replacement:
     attributes, x = attributes_of(node), node.inputs[0]
     return op.Div(x, op.write(f"ReduceL{attributes.get('p', 2)}", x, np.array([attributes.get("axis", -1)])))
+
+
+def guarded_softplus(op: Writer, node: ir.Node) -> Replacement:
+    """PyTorch takes x itself above a threshold, where float32 cannot tell it from its Softplus."""
+    test, x, softplus = producer_of(node.inputs[0], "Greater"), node.inputs[1], producer_of(node.inputs[2], "Softplus")
+    if not (test and softplus and test.inputs[0] is x is softplus.inputs[0]):
+        return None
+    return op.Softplus(x) if (threshold := reals_of(test.inputs[1])) is not None and threshold.min() >= 16 else None
 
 
 def reciprocal(op: Writer, node: ir.Node) -> Replacement:
