@@ -35,7 +35,7 @@ ARGUMENTS = {
     "per_channel": ("shader|nn", "where per-channel convolutions run, in place of the graph's own choice"),
     "target": ("NAME[,NAME...]|all", "which chips to build for (default: sim)"),
     "sdk": ("DIR|conan:REFERENCE", "the device's TIM-VX: include/ and lib/, which is sealed too"),
-    "runtime": ("timvx|openvx", "what the runner and the library call: TIM-VX, or the driver (default: the target's)"),
+    "runtime": ("timvx|openvx|viplite", "what the runner and the library call (default: the target's)"),
     "nbg_version": ("0x10020", "the NBG's container (default: one that the board's stock firmware loads)"),
     "accept": ("ID[,ID...]", "findings that are to refuse nothing"),
     "device": ("URL", "where to compile and qualify: virtual (default), adb://SERIAL or ssh://HOST"),

@@ -41,7 +41,7 @@ def image() -> None:
 def new(folder: Path, target: str) -> None:
     """Write the virtual device's root file system."""
     commands.new_image(Project.here(), folder, target)
-    facts = {"note": "its libtim-vx.so and libOpenVX are bridges to the simulator, and are of no use on hardware"}
+    facts = {"note": "its TIM-VX, OpenVX and VIPLite are bridges to the simulator, and are of no use on hardware"}
     print_facts(f"Wrote {folder}, for {target}", facts | {"next": f"npuseal publish BUNDLE --image {folder}"})
 
 

@@ -16,7 +16,7 @@ from npuseal.policy.driver import Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.schema import Bytes, sha256
 from npuseal.targets.profile import Profile, Survey
-from npuseal.targets.runtimes import OPENVX
+from npuseal.targets.runtimes import DRIVER_LIBRARIES
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ class Libraries:
         with contextlib.suppress(InputError, RefusedError):  # a compile has no NBG
             version = nbg.parse(task.files.get("graph.nb", b""), "graph.nb").version
         uses_tim_vx = program is not None and TIM_VX in program.needed and f"lib/{TIM_VX}" not in task.files
-        staged = [_elf(task.files[f"lib/{name}"]) for name in OPENVX.libraries if f"lib/{name}" in task.files]
+        staged = [_elf(task.files[f"lib/{name}"]) for name in DRIVER_LIBRARIES if f"lib/{name}" in task.files]
         return check_compatibility(
             self.find(TIM_VX) if uses_tim_vx else None,
-            (staged[0] if staged else self.find(*OPENVX.libraries)) if version else None,
+            (staged[0] if staged else self.find(*DRIVER_LIBRARIES)) if version else None,
             vtables if uses_tim_vx else None,
             version,
         )

@@ -17,9 +17,11 @@ from npuseal.nbg.repack import CONTAINERS, container_for
 from npuseal.policy.driver import check_compatibility, newest_nbg_version
 from npuseal.policy.vtables import release_of, vtables_of
 from npuseal.targets.profile import Profile, Survey, preflight, with_baseline
-from npuseal.targets.runtimes import OPENVX
+from npuseal.targets.runtimes import DRIVER_LIBRARIES, DRIVERS
 from npuseal.targets.target import Abi, Firmware, Target
 from npuseal.text import format_toml
+
+VIPCORE = Profile(node="/dev/vipcore", module="vipcore")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
         raise InputError(f"{out} already exists", "Pins are written to a new file, so that they are reviewed first.")
     transport = transport_for(url)
     wanted = target.device if target else Profile(node=NODE)
-    seen = survey(transport, wanted)
+    seen = survey(transport, wanted, [] if target else [VIPCORE.node or ""])
+    if not (target or seen.node) and VIPCORE.node in seen.present:
+        seen = survey(transport, wanted := VIPCORE)
     if target:
         refuse_stand_in(url, target, seen)
     profile = with_baseline(wanted, seen)
@@ -47,7 +51,7 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     problems += [f"{name}: the target requires it, and the device shows none" for name in profile.missing_baseline]
 
     libraries = Libraries(transport, wanted, seen)
-    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*OPENVX.libraries)
+    tim_vx, driver = libraries.find(TIM_VX), libraries.find(*DRIVER_LIBRARIES)
 
     layout, newest = vtables_of(tim_vx) if tim_vx else None, newest_nbg_version(driver) if driver else None
     if target and newest:  # so that builds are repacked for this device's driver, and not for the usual one
@@ -58,9 +62,10 @@ def probe_device(url: str, target: Target | None = None, out: Path | None = None
     version = CONTAINERS[0] if target is None else container_for(target) if is_repacked else max(target.nbg_versions)
     suited = check_compatibility(tim_vx, driver, vtables, version)
     problems += [f"libraries: {message}" for message in suited.problems]
-    names = [name for name in OPENVX.libraries if any(path.endswith(f"/{name}") for path in seen.libraries)]
-    if target and names and target.abi.openvx not in names:
-        target = target.model_copy(update={"abi": target.abi.model_copy(update={"openvx": names[0]})})
+    for each in DRIVERS:
+        names = [name for name in each.libraries if any(path.endswith(f"/{name}") for path in seen.libraries)]
+        if target and names and target.abi.library_of(each) not in names:
+            target = target.model_copy(update={"abi": target.abi.model_copy(update={each.source: names[0]})})
 
     toml = format_baseline(transport.url, target, profile, seen)
     if out:

@@ -21,7 +21,7 @@ from npuseal.targets.target import Abi
 from npuseal.tools import Tool, built_once, require
 
 BRIDGE = SOURCES.with_name("bridge")
-SHARED_HEADERS = ("words.h", "guarded.h", "openvx.h")
+SHARED_HEADERS = ("words.h", "guarded.h", "openvx.h", "viplite.h")
 LOADER = "/simulator/lib/ld-linux-x86-64.so.2"
 COMPILER = "/compiler"  # where a qualified package's libraries are mounted, if one takes the simulator's place
 VTABLE_SLOTS = 32  # more than any release has

@@ -47,13 +47,13 @@ done
 
 [ -e /simulator/bin/server ] && say simulator /simulator/bin/server
 for folder in $folders; do
-  for name in GAL OpenVX OpenVXU VSC ArchModelSw NNArchPerf CLC ovxlib tim-vx; do
+  for name in GAL OpenVX OpenVXU VSC ArchModelSw NNArchPerf CLC ovxlib tim-vx NBGlinker VIPhal VIPlite VIPuser; do
     [ -f "$folder/lib$name.so" ] && hashed "$folder/lib$name.so"
   done
   [ -f "$folder/libOpenVX.so.1" ] && hashed "$folder/libOpenVX.so.1"
   [ -f "$folder/libGAL.so" ] && say marker '' "$(tr '\000' '\n' <"$folder/libGAL.so" | grep -F '$VERSION$' | head -n 1)"
   [ -e "$folder/libEmulator.so" ] && say simulator "$folder/libEmulator.so"
-  for name in libtim-vx.so libOpenVX.so libOpenVX.so.1; do
+  for name in libtim-vx.so libOpenVX.so libOpenVX.so.1 libNBGlinker.so libVIPlite.so; do
     grep -qF /simulator/bin/ "$folder/$name" && say simulator "$folder/$name"
   done
 done

@@ -18,7 +18,7 @@ class Settings:
         device: `virtual`, `adb://SERIAL` or `ssh://HOST`.
         sandbox: What isolates vendor code on this machine: `bwrap` or `docker`.
         sdk: The folder of the device's own TIM-VX, to link against and seal.
-        runtime: What new runners and libraries call: `timvx` or `openvx`. By default, the target's.
+        runtime: What new runners and libraries call: `timvx`, `openvx` or `viplite`. By default, the target's.
         cluster: The address of a Dask scheduler, whose workers then stand in for the virtual device.
         launcher: The full path of a program that starts the C++ compiler, such as ccache.
         limits: Names and values of the sandbox limits that are not to follow the graph's size.

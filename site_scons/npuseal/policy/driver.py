@@ -60,8 +60,8 @@ def _check_tim_vx(tim_vx: Elf | None, expected: Mapping[str, int]) -> Compatibil
 
 def _check_driver(driver: Elf | None, version: int) -> Compatibility:
     if (newest := newest_nbg_version(driver) if driver else None) is None:
-        absent = "no libOpenVX was found among the libraries that the runner loads"
-        reason = "the version check in its libOpenVX could not be read" if driver else absent
+        absent = "no libOpenVX or VIPLite was found among the libraries that the runner loads"
+        reason = "the version check in its library could not be read" if driver else absent
         return Compatibility(not_checked=(f"{VERSION_UNKNOWN} {version:#010x}: {reason}",))
     if version <= newest:
         return Compatibility()

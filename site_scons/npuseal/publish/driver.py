@@ -5,6 +5,7 @@ import re
 
 from npuseal.bundle.libraries import BRIDGE_MARK
 from npuseal.devices.driver import RealDriver
+from npuseal.devices.kernels import interfaces
 from npuseal.errors import BlockedError, RefusedError
 from npuseal.execution import vendor
 from npuseal.execution.context import ExecutionContext
@@ -15,6 +16,7 @@ from npuseal.publish.linking import DEFAULT_LOADER, Linkage
 from npuseal.publish.loading import driver_of
 from npuseal.schema import Bytes
 from npuseal.targets.profile import DRIVER_LIBRARY, VERSION_MARKER
+from npuseal.targets.runtimes import VIPLITE
 from npuseal.targets.target import Target
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,11 @@ def load_on_driver(context: ExecutionContext, target: Target, runnable: Runnable
     frame = runnable.random_frames(1)
     task = vendor.runner_task(runnable.members, "qualify", context.limits(graph, 1), frame)
     outcome, submission = RealDriver(target, version, system, context.simulator_files, context.sandbox).execute(task)
+    if version.startswith(VIPLITE.title):  # it tells its version only as it starts
+        stated = re.search(rb"VIPLite driver software version ([\w.-]+)", outcome.stderr + outcome.stdout)
+        expected, version = version, f"{VIPLITE.title} {stated[1].decode()}" if stated else version
+        if not f"{version}.".startswith(f"{expected}."):
+            raise BlockedError(f"the kernel interface of driver {version} is not known, only that of {expected}")
     if outcome.status != 0 or len(outcome.stdout) != graph.frame_bytes(graph.outputs):
         said = "".join(f"; {line}" for line in vendor.lines_that_matter(outcome.stderr))
         raise RefusedError(f"the runner fails on the image's driver, {version}: {outcome.ending}{said}")
@@ -55,6 +62,9 @@ def load_on_driver(context: ExecutionContext, target: Target, runnable: Runnable
 def _version(linkage: Linkage) -> str:
     if not has_real_driver(linkage):
         raise BlockedError("the runner loads no real driver here")
+    for release, each in interfaces("vipcore").items():
+        if each["library"] in linkage.libraries:
+            return f"{VIPLITE.title} {release}"
     libraries = (each.elf.data for name, each in linkage.libraries.items() if name.startswith(DRIVER_LIBRARY))
     if not (marker := VERSION_MARKER.search(next(libraries, b""))):
         raise BlockedError(f"it loads no {DRIVER_LIBRARY} that states its version")

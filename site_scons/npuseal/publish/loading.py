@@ -8,7 +8,7 @@ from npuseal.images.tree import Tree
 from npuseal.policy.driver import Compatibility, check_compatibility
 from npuseal.policy.elf import Elf, parse_elf
 from npuseal.publish.linking import Linkage, Loaded
-from npuseal.targets.runtimes import OPENVX
+from npuseal.targets.runtimes import DRIVER_LIBRARIES, DRIVERS
 
 
 def linkage_of(tree: Tree, path: str, sealed: Collection[str]) -> Linkage:
@@ -33,9 +33,10 @@ def check_loading(
     ]
     tim_vx, driver = _elf(linkage.libraries.get(TIM_VX)), driver_of(linkage)
     misnamed = [
-        f'the image has its driver as {driver.path}: build for a target with abi.openvx = "{driver.name}"'
+        f'the image has its driver as {driver.path}: build for a target with abi.{each.source} = "{driver.name}"'
+        for each in DRIVERS
         for name in program.needed
-        if driver and name in OPENVX.libraries and name not in linkage.libraries
+        if driver and {name, driver.name} <= {*each.libraries} and name not in linkage.libraries
     ]
     suited = check_compatibility(tim_vx, _elf(driver), vtables if TIM_VX in program.needed else None, nbg_version)
     return Compatibility((*linkage.problems, *misnamed, *displaced), (*assumed, *linkage.not_checked)) + suited
@@ -43,8 +44,8 @@ def check_loading(
 
 def driver_of(linkage: Linkage) -> Loaded | None:
     """If a library is missing, it may be the one that leads to the driver; that is judged all the same."""
-    loaded = (each for name, each in linkage.libraries.items() if name.startswith(OPENVX.libraries))
-    unreached = () if linkage.is_complete else filter(None, map(linkage.find, OPENVX.libraries))
+    loaded = (each for name, each in linkage.libraries.items() if name.startswith(DRIVER_LIBRARIES))
+    unreached = () if linkage.is_complete else filter(None, map(linkage.find, DRIVER_LIBRARIES))
     return next(loaded, None) or next(iter(unreached), None)
 
 

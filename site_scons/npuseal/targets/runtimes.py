@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-RuntimeName = Literal["timvx", "openvx"]
+RuntimeName = Literal["timvx", "openvx", "viplite"]
 
 
 @dataclass(frozen=True)
@@ -34,4 +34,7 @@ class Runtime:
 
 TIMVX = Runtime("TIM-VX", "vx", ("libtim-vx.so",), "", "", "libtim-vx.so")
 OPENVX = Runtime("OpenVX", "openvx", ("libOpenVX.so.1", "libOpenVX.so"), "-openvx", "openvx_", "libOpenVX.so.1")
-RUNTIMES: dict[RuntimeName, Runtime] = {"timvx": TIMVX, "openvx": OPENVX}
+VIPLITE = Runtime("VIPLite", "viplite", ("libNBGlinker.so", "libVIPlite.so"), "-viplite", "viplite_", "libOpenVX.so.1")
+RUNTIMES: dict[RuntimeName, Runtime] = {"timvx": TIMVX, "openvx": OPENVX, "viplite": VIPLITE}
+DRIVERS = (OPENVX, VIPLITE)  # those that load an NBG themselves. A target's `abi` names the library of each
+DRIVER_LIBRARIES = tuple(name for each in DRIVERS for name in each.libraries)

@@ -9,7 +9,7 @@ from npuseal.errors import InputError
 from npuseal.schema import Bytes, Model, Name, validate
 from npuseal.targets.profile import Profile
 from npuseal.targets.releases import CURRENT, RELEASES, WAY_FORWARD
-from npuseal.targets.runtimes import OPENVX, Runtime, RuntimeName
+from npuseal.targets.runtimes import DRIVERS, Runtime, RuntimeName
 from npuseal.text import load_toml
 
 OpenVxName = Literal["libOpenVX.so.1", "libOpenVX.so"]
@@ -49,6 +49,7 @@ class Abi(Model):
         default={"GLIBC": "2.17", "GLIBCXX": "3.4.21", "CXXABI": "1.3.9", "GCC": "4.7.0"}
     )
     openvx: OpenVxName = "libOpenVX.so.1"  # what runtime=openvx asks the loader for
+    viplite: Literal["libNBGlinker.so", "libVIPlite.so"] = "libNBGlinker.so"  # of VIPLite 2.0, or of 1.13
     branch_protection: tuple[Literal["bti", "pac"], ...] = ()
     tim_vx: Version | None = None  # the release on the device
     # Where TIM-VX's virtual methods lie, for a release that npuseal does not know. Policy names calls by these.
@@ -56,7 +57,7 @@ class Abi(Model):
 
     def library_of(self, runtime: Runtime) -> str:
         """The name that a program asks the loader for."""
-        return self.openvx if runtime is OPENVX else runtime.libraries[0]
+        return str(getattr(self, runtime.source)) if runtime in DRIVERS else runtime.libraries[0]
 
     @property
     def names_tim_vx(self) -> bool:

@@ -1,5 +1,5 @@
-// The virtual kernel for /dev/galcore. galcore.h has one release's offsets, and the answers that describe one chip.
-#include "galcore.h"
+// The virtual kernel for /dev/galcore. interface.h has one release's offsets, and the answers that describe one chip.
+#include "interface.h"
 
 #include <cerrno>
 
@@ -21,21 +21,6 @@ enum Signal : uint32_t { kCreate = 0, kWait = 3 };
 
 uint32_t signal_count;
 bool is_busy;  // something was submitted, and the driver has not waited for it yet
-
-struct Block {
-  char* bytes;
-
-  template <typename T = uint32_t>
-  T get(uint32_t offset) const {
-    T value;
-    memcpy(&value, bytes + offset, sizeof value);
-    return value;
-  }
-  template <typename T>
-  void put(uint32_t offset, T value) const {
-    memcpy(bytes + offset, &value, sizeof value);
-  }
-};
 
 void describe(Block call, uint32_t command) {
   bool is_cleared = false;

@@ -9,7 +9,9 @@
 #include <cstdarg>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <iterator>
 
 namespace kernel {
 
@@ -17,6 +19,22 @@ namespace kernel {
 struct Node {
   char* pointer;  // null once it is released
   uint64_t address, bytes;
+};
+
+// What the driver passes with a call.
+struct Block {
+  char* bytes;
+
+  template <typename T = uint32_t>
+  T get(uint32_t offset) const {
+    T value;
+    memcpy(&value, bytes + offset, sizeof value);
+    return value;
+  }
+  template <typename T>
+  void put(uint32_t offset, T value) const {
+    memcpy(bytes + offset, &value, sizeof value);
+  }
 };
 
 constexpr uint64_t kPage = 4096;

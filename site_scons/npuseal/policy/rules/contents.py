@@ -19,7 +19,8 @@ from npuseal.policy.rule import Rule, Subject
 from npuseal.schema import sha256
 
 CONSTRUCTOR = re.compile(r"_ZN3tim2vx3ops\d+(\w+?)C[12]E.*")
-OPENVX_NODE = "vxCreateGenericNode"  # of an NBG, where `allowed-imports` leaves no other way to get a kernel
+NBG_NODES = {"vxCreateGenericNode", "vip_create_network"}  # where `allowed-imports` leaves no other kind of kernel
+FROM_MEMORY = ("vx_vivante_pointer", 2)  # as OpenVX and VIPLite say it
 REBUILD = "Build it again from this graph, with the same parameters."
 
 
@@ -41,7 +42,7 @@ class Operations(Rule):
     proves = (
         "It constructs each kind of TIM-VX operation as often as the plan does, on its longest path, and no other "
         'kind; the table gives their kinds, tensors and arguments as the plan does. With `of = "nbg"`: one NBG alone, '
-        "as a TIM-VX operation or as an OpenVX node."
+        "as a TIM-VX operation, an OpenVX node or a VIPLite network."
     )
     cannot_see = "That each constructor is given its own row of the table. The fixed code stops if it is not."
     fix = REBUILD
@@ -56,7 +57,7 @@ class Operations(Rule):
         for symbol in subject.elf.imports:
             if constructor := CONSTRUCTOR.fullmatch(symbol.name):
                 symbols.setdefault(constructor[1], []).append(symbol.name)
-            elif symbol.name == OPENVX_NODE:
+            elif symbol.name in NBG_NODES:
                 symbols.setdefault("NBG", []).append(symbol.name)
         for kind, names in symbols.items():
             calls = code.calls_to(*names)
@@ -178,21 +179,24 @@ class CpuTable(Rule):
 class NbgImport(Rule):
     id = "nbg-import"
     proves = (
-        "Reachable code calls `vxImportKernelFromURL`, and each call has the constant kind `vx_vivante_pointer`. "
+        "Reachable code calls the function `by`, and each call has the constant kind for an NBG in memory. "
         "So the driver is given bytes, and opens no file that the pin does not cover."
     )
     cannot_see = "That the bytes are those that were hashed; tests of the fixed code do."
     fix = "Read the NBG, compare it with the pin, and import it from memory."
 
+    by: Literal["vxImportKernelFromURL", "vip_create_network"] = "vxImportKernelFromURL"
+
     def check(self, subject: Subject) -> Iterator[Finding]:
-        calls = subject.code.calls_to("vxImportKernelFromURL")
+        calls = subject.code.calls_to(self.by)
         if not any(call.is_live for call in calls):
             yield Finding(message="no reachable code imports an NBG")
         for call in calls:
-            if (kinds := subject.code.strings(call, 1)) is None:
+            kinds = call.numbers(2) if self.by == "vip_create_network" else subject.code.strings(call, 1)
+            if kinds is None:
                 raise UndecidedError(subject.code.finding("the kind of this import is not constant", call.instruction))
             for kind in kinds:
-                if kind != "vx_vivante_pointer":
+                if kind not in FROM_MEMORY:
                     yield subject.code.finding(f"it imports a kernel of the kind {kind!r}", call.instruction)
 
 

@@ -11,9 +11,7 @@
 #include "npu.h"
 #include "state.h"
 #include "status.h"
-
-// Every libGAL has this. It is never called.
-extern "C" __attribute__((weak)) void gcoOS_Allocate();
+#include "vx.h"
 
 namespace npuseal {
 namespace {
@@ -46,24 +44,14 @@ class DriverLock {
   static inline pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
 };
 
-// libGAL ends the process if it cannot open one of these two nodes, so try them first, as it would.
-// The virtual device has no libGAL, and needs no node.
-npuseal_status probe_device() {
-  if (!gcoOS_Allocate) return NPUSEAL_OK;
-  int node = open("/dev/galcore", O_RDWR | O_CLOEXEC);
-  if (node < 0 && errno == ENOENT) node = open("/dev/graphics/galcore", O_RDWR | O_CLOEXEC);
-  if (node < 0) return errno == ENOENT ? NPUSEAL_NO_DEVICE : NPUSEAL_DEVICE_REFUSED;
-  close(node);
-  return NPUSEAL_OK;
-}
-
 npuseal_status start_npu(Handle& handle, const char* folder) {
   const DriverLock lock;
   for (handle.instance = 0; npu::is_taken(handle.instance);) {
     if (++handle.instance == kInstances) return NPUSEAL_TOO_MANY;
   }
   if (npuseal_status status = npu::load(handle.instance, folder)) return status;
-  npuseal_status status = probe_device();
+  const int error = vx::probe_device();
+  npuseal_status status = !error ? NPUSEAL_OK : error == ENOENT ? NPUSEAL_NO_DEVICE : NPUSEAL_DEVICE_REFUSED;
   if (!status) {
     handle.stats.npu_starts = 1;
     status = npu::start(handle.instance);

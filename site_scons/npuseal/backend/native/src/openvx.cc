@@ -4,6 +4,7 @@
 #include <iterator>
 #include <new>
 
+#include "galcore.h"
 #include "vx.h"
 #include "words.h"
 

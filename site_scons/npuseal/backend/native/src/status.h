@@ -22,7 +22,7 @@ inline const char* describe(npuseal_status status) {
     case NPUSEAL_NO_NBG: return "graph.nb cannot be opened; it belongs beside this file, or one folder up";
     case NPUSEAL_WRONG_NBG_SIZE: return "graph.nb is not the NBG that this program was built for: its size differs";
     case NPUSEAL_WRONG_NBG_HASH: return "graph.nb is not the NBG that this program was built for: its SHA-256 differs";
-    case NPUSEAL_NO_DEVICE: return "the NPU's device node is missing; is the galcore module loaded?";
+    case NPUSEAL_NO_DEVICE: return "the NPU's device node is missing; is its kernel module loaded?";
     case NPUSEAL_DEVICE_REFUSED: return "the NPU's device node cannot be opened; may this user read and write it?";
     case NPUSEAL_NO_GRAPH: return "the vendor's library did not create the graph and its tensors";
     case NPUSEAL_NBG_REFUSED: return "the driver refused the NBG; is it for this chip and this driver?";

@@ -3,6 +3,7 @@
 // it sees which call filled the slot that the receiver is loaded from.
 #include "vx.h"
 
+#include "galcore.h"
 #include "kernel.h"
 #include "tim/vx/context.h"
 #include "tim/vx/ops/nbg.h"

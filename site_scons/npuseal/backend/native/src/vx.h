@@ -7,6 +7,7 @@
 #pragma GCC visibility push(hidden)
 namespace npuseal::vx {
 
+int probe_device();                                // 0, or why the NPU's device node cannot be opened
 bool create_graph(uint32_t instance);              // with every tensor of the table
 void add_nbg(uint32_t instance, const char* nbg);  // the bytes must stay until release
 bool prepare(uint32_t instance);  // only once: after a failure, TIM-VX answers a second call with success
