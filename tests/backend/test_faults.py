@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from cases import CASES, MANY_AXES
+from cases import CASES, MANY_AXES, moved
 from npuseal.backend import faults
 from npuseal.errors import RefusedError
 from npuseal.graph import passes
@@ -61,6 +61,12 @@ def saturated_then_scaled(s):
     return s.node("Add", s.node("Mul", x, s.constant(1, 4, 1, 1)), s.constant(1, 4, 1, 1))
 
 
+def residual(s):
+    x = s.node("Conv", s.input(1, 4, 12, 14), s.constant(8, 4, 1, 1))
+    y = s.node("Add", s.node("Conv", x, s.constant(8, 8, 3, 3), pads=[1] * 4), x)
+    return s.node("Conv", y, s.constant(8, 8, 1, 1))
+
+
 def widened_relu(s):
     x = s.node("Conv", s.input(1, 8, 8, 8), s.constant(8, 8, 3, 3))
     x, s.dtype = s.node("Relu", x, like=x), "int16"
@@ -72,6 +78,9 @@ SHOWN_BY = {
     "add_zero_biases": [lambda s: s.node("Conv", s.input(1, 4, 6, 6), s.constant(4, 1, 3, 3, axis=0), group=4)],
     "fold_axes": [MANY_AXES["Pad-1x3x1x1x4"]],
     "folding_switches": [saturated_then_scaled],
+    "reduction_switches": [CASES["ReduceSum"]],
+    "skips_columns": [CASES["Slice"], lambda s: moved(s, "Slice", starts=[0], ends=[5], axes=[3], steps=[3])],
+    "adds_loosely": [residual],
     "is_too_wide": [lambda s: s.node("Conv", s.input(1, 1, 66_000), s.constant(1, 1, 3))],
     "dilates_too_far": [CASES["Conv-depthwise-far"]],
     "gathers_last_axis": [CASES["Gather-last"]],
@@ -81,17 +90,19 @@ SHOWN_BY = {
 }
 ONLY_IN_WHOLE_MODELS = {"pads_channels", "is_piece"}
 
+TARGETS = {"dilates_too_far": "sim", "reduction_switches": "a733", "skips_columns": "a733", "adds_loosely": "t527"}
 
-def is_right(context, build, target="imx8mp"):
+
+def is_right(context, name, build):
     sketch = Sketch()
     with contextlib.suppress(RefusedError):
-        return simulate(context, sketch.graph(build(sketch)), target)[0].differing == 0
+        return simulate(context, sketch.graph(build(sketch)), TARGETS.get(name, "imx8mp"))[0].differing == 0
     return False
 
 
 @pytest.mark.parametrize("name", faults.FAULTS)
 def test_the_way_round_gives_the_right_values_or_refuses(context, name):
-    assert all(is_right(context, build) == (name != "is_too_wide") for build in SHOWN_BY[name])
+    assert all(is_right(context, name, build) == (name != "is_too_wide") for build in SHOWN_BY[name])
 
 
 @pytest.mark.slow
@@ -99,4 +110,4 @@ def test_the_way_round_gives_the_right_values_or_refuses(context, name):
 def test_without_it_the_vendor_goes_wrong(context, monkeypatch, name):
     monkeypatch.setattr(faults, name, lambda *_: {}, raising=False)
     monkeypatch.setattr(passes, "PASSES", [each for each in passes.PASSES if each.__name__ != name])
-    assert not is_right(context, SHOWN_BY[name][0], "sim" if name == "dilates_too_far" else "imx8mp")
+    assert not is_right(context, name, SHOWN_BY[name][0])

@@ -189,5 +189,12 @@ def test_the_device_node_is_tried_before_the_driver_is(application, node, status
     assert (said["strict"], said["hybrid"]) == ([str(status)], [f"0, frames {where}, failure {status}"])
 
 
+@pytest.mark.parametrize(("node", "status", "where"), [("missing", 60, "0 1"), ("present", 0, "1 0")])
+def test_and_so_is_viplites(application, members, node, status, where):
+    library = ExecutionContext(Settings(runtime="viplite")).programs(SIM).library(GRAPH, members["graph.nb"]).binary
+    said = application(node, program="node", library=library)
+    assert (said["strict"], said["hybrid"]) == ([str(status)], [f"0, frames {where}, failure {status}"])
+
+
 def test_an_unknown_mode_is_refused(application):
     assert application("3")["open"][0] == "expected options with a known mode"

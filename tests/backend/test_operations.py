@@ -3,7 +3,7 @@
 import pytest
 
 from bundles import DEFAULTS, flipped
-from cases import CASES, MANY_AXES
+from cases import CASES, MANY_AXES, conv
 from npuseal.errors import InputError
 from npuseal.graph.ops import OPERATIONS
 from npuseal.policy import Subject, check
@@ -33,6 +33,34 @@ def test_the_simulator_agrees_with_both_references(context, case, dtype):
     has_rule = dtype != "float16" and not case.startswith(UNMODELLED)
     assert ("unmodelled" not in rules) == has_rule
     assert comparison.largest_error <= (0 if has_rule else 1)
+
+
+# Those that the A733 gives to kernels which no older chip has. They are held to the ideal result.
+STREAMED = (
+    *("Abs", "Clip", "Elu", "Erf", "Gelu", "HardS", "LeakyRelu", "Log", "Mish", "Neg", "PRelu", "Relu", "Sigmoid"),
+    *("Softplus", "Sqrt", "Swish", "Tanh", "Sub", "Mul", "MatMul-broadcast", "GRUCell"),
+)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=pytest.mark.exhaustive if index % 6 else pytest.mark.slow)
+        for index, case in enumerate(CASES)
+    ],
+)
+def test_every_operation_is_right_on_the_a733(context, case):
+    sketch = Sketch()
+    comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)), "a733")
+    assert ("unmodelled" in rules) == (case.startswith(STREAMED) or case in {"MatMul", "Softmax"})
+    assert comparison.largest_error <= ("unmodelled" in rules) or case == "Log"  # which has no value at 0
+
+
+@pytest.mark.parametrize("target", ["a733", "t527"])
+def test_the_newest_chips_take_per_channel_weights_on_the_nn_engine(context, target):
+    sketch = Sketch("int8")
+    comparison, rules = simulate(context, sketch.graph(conv(sketch, (1, 8, 20, 20), (16, 8, 3, 3), axis=0)), target)
+    assert (comparison.differing, rules) == (0, ["nn-channel-product"])
 
 
 @pytest.mark.parametrize(

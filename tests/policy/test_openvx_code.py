@@ -1,4 +1,4 @@
-"""The policies of runtime=openvx, on really compiled variants of the runner and the library."""
+"""The policies of runtime=openvx and runtime=viplite, on really compiled variants of the runner and the library."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from graphs import graph_from
 from npuseal.backend.native.programs import SOURCES, ProgramBuilder
 from npuseal.policy import Subject, check
 from npuseal.policy.elf import parse_elf
-from npuseal.targets.runtimes import OPENVX
+from npuseal.targets.runtimes import RUNTIMES
 
 SIM, GRAPH, NBG = DEFAULTS.target("sim"), graph_from(), b"only its hash matters"
 KINDS = ("run", "library")
@@ -17,20 +17,20 @@ KIND = '"vx_vivante_pointer"'
 
 @pytest.fixture(scope="module")
 def failures(context):
-    def build(kind, old="", new="", name="libOpenVX.so.1"):
-        """By rule, the status and findings of a binary with one edit to openvx.cc."""
-        text, files = (SOURCES / "openvx.cc").read_text(), context.simulator_files
+    def build(kind, old="", new="", name="libOpenVX.so.1", runtime="openvx"):
+        """By rule, the status and findings of a binary with one edit to the runtime's file."""
+        text, files = (SOURCES / f"{runtime}.cc").read_text(), context.simulator_files
         assert old in text
 
         class Edited(ProgramBuilder):
             def fixed_object(self, part):
-                if part != "openvx":
+                if part != runtime:
                     return super().fixed_object(part)
                 return self._compile_once("edited", text.replace(old, new).encode(), "-c")
 
-        builder = Edited(files.cross, files.interface, SIM, OPENVX, files.root / "lib64" / name)
+        builder = Edited(files.cross, files.interface, SIM, RUNTIMES[runtime], files.root / "lib64" / name)
         binary = (builder.runner if kind == "run" else builder.library)(GRAPH, NBG).binary
-        report = check(DEFAULTS.policy(f"{kind}-openvx"), Subject(parse_elf(binary, "b"), SIM, GRAPH, NBG))
+        report = check(DEFAULTS.policy(f"{kind}-{runtime}"), Subject(parse_elf(binary, "b"), SIM, GRAPH, NBG))
         failed = (result for result in report.results if result.failed)
         return {each.rule: f"{each.status}: {'; '.join(f.describe() for f in each.findings)}" for each in failed}
 
@@ -62,6 +62,22 @@ def weak(function):
 )
 def test_one_edit_fails_one_rule(failures, rule, old, new, message):
     found = failures("library", old, new)
+    assert list(found) == [rule]
+    assert message in found[rule]
+
+
+@pytest.mark.parametrize(
+    ("rule", "old", "new", "message"),
+    [
+        ("nbg-import", "pin.size, kFromMemory", "pin.size, 1", "fail: it imports a kernel of the kind 1"),
+        ("nbg-import", "pin.size, kFromMemory", "pin.size, *nbg", "undecided: the kind of this import is not constant"),
+        ("call-sites", RUN, f"{RUN} vip_run_network(nullptr);", "1 call sites of vip_run_network, found 2"),
+        ("allowed-imports", RUN, weak("vip_weak_dup_network"), "it imports vip_weak_dup_network"),
+    ],
+    ids=["file", "unknown-kind", "runs-twice", "other-call"],
+)
+def test_one_edit_of_viplites_file_fails_one_rule(failures, rule, old, new, message):
+    found = failures("library", old, new, "libNBGlinker.so", "viplite")
     assert list(found) == [rule]
     assert message in found[rule]
 

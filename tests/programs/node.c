@@ -1,4 +1,4 @@
-/* node FOLDER missing|denied|present: the library in a process that has a libGAL, and a device node in that state. */
+/* node FOLDER missing|denied|present: the library in a process that has a driver, and a device node in that state. */
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,11 +8,12 @@
 static const char *state;
 
 void gcoOS_Allocate(void) {}
+void vip_query_hardware(void) {}
 
 /* The virtual device has no node, so this takes the place of the C library's function. */
 int open64(const char *path, int flags, ...);
 int open(const char *path, int flags, ...) {
-  if (strcmp(path, "/dev/galcore") != 0 || strcmp(state, "missing") == 0) return open64(path, flags);
+  if (strncmp(path, "/dev/", 5) != 0 || strcmp(state, "missing") == 0) return open64(path, flags);
   errno = EACCES;
   return strcmp(state, "denied") == 0 ? -1 : open64("/stage/a", 0);
 }

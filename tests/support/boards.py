@@ -17,6 +17,7 @@ from npuseal.execution.settings import Settings
 from npuseal.nbg.relocation import read_program
 from npuseal.nbg.submission import check_submission
 from npuseal.targets.profile import VERSION_MARKER
+from npuseal.targets.runtimes import DRIVER_LIBRARIES
 from projects import REPOSITORY
 from sketches import prober
 
@@ -50,7 +51,8 @@ def real_driver(release):
 
 def root_with(libraries, folder):
     """The virtual device's root, with a driver in place of its bridges."""
-    shutil.copytree(CONTEXT.simulator_files.root, folder, ignore=shutil.ignore_patterns("libtim-vx*", "libOpenVX*"))
+    bridges = shutil.ignore_patterns("libtim-vx*", *DRIVER_LIBRARIES)
+    shutil.copytree(CONTEXT.simulator_files.root, folder, ignore=bridges)
     for name, content in libraries.items():
         (folder / "lib64" / name).write_bytes(content)
     return folder

@@ -4,7 +4,7 @@ A row's function says whether a node would meet the fault. tests/backend/test_fa
 name, which is right as npuseal lowers it. If a small graph shows the fault, it goes wrong once that function says no.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -47,7 +47,30 @@ def fault(way_round: str) -> Callable[[F], F]:
 @fault("Every compiler is told not to")
 def folding_switches() -> dict[str, str]:
     """A Mul or Add is folded into the layer before it, whose saturation is often a model's Relu and is then lost."""
-    return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": "-add2bias:0 -fusemul2conv:0 -muladd2bn:0"}
+    return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": "-add2bias:0 -convadd:0 -fusemul2conv:0 -muladd2bn:0"}
+
+
+@fault("TIM-VX is told to use the shaders")
+def reduction_switches() -> dict[str, str]:
+    """TIM-VX lacks the kernels for a ReduceMean, ReduceSum or ReduceMax on the A733's stream processor."""
+    return {"VSI_VX_ENABLE_STREAM_PROCESSOR": "0"}
+
+
+@fault("The compiler is told to convolve, as it does for older chips")
+def adds_loosely(chip_faults: Sequence[str]) -> dict[str, str]:
+    """The T527's own adder follows no rule that is known, and is up to 0.61 of a code from the ideal."""
+    return {"VIV_VX_DISABLE_NN_TENSOR_ADD": "1"} if "adds_loosely" in chip_faults else {}
+
+
+def switches(chip_faults: Sequence[str]) -> dict[str, str]:
+    """The compiler's environment."""
+    return folding_switches() | reduction_switches() | adds_loosely(chip_faults)
+
+
+@fault("A Gather picks the columns")
+def skips_columns(columns: range, chip_faults: Sequence[str]) -> bool:
+    """On the A733, a Slice with a step along the last axis is wrong."""
+    return columns.step > 1 and "skips_columns" in chip_faults
 
 
 @fault("The graph is refused")

@@ -25,13 +25,14 @@ from npuseal.graph.ops import (
     windows,
 )
 from npuseal.graph.ops.base import Operation
+from npuseal.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
 
-def lower(graph: Graph) -> Plan:
+def lower(graph: Graph, target: Target | None = None) -> Plan:
     """The graph must have been through the passes."""
-    builder = PlanBuilder(graph)
+    builder = PlanBuilder(graph, target.faults if target else ())
     for node in graph.nodes:
         builder.node = node.name
         lowering(operation_of(node), builder, graph.select(node.outputs), *graph.operands(node))
@@ -98,8 +99,14 @@ def _split(op: layout.Split, plan: PlanBuilder, outputs: list[Tensor], x: Tensor
 
 @lowering.register
 def _slice(op: layout.Slice, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    begin, end, stride = zip(*((r.start, r.stop, r.step) for r in vendor_order(op.ranges(x.shape))), strict=True)
-    plan.add(kernels.strided_slice, [_own_memory(plan, x)], outputs, begin=begin, end=end, stride=stride)
+    *others, columns = op.ranges(x.shape)
+    result = outputs[0]
+    if faults.skips_columns(columns, plan.chip_faults):
+        result, columns = plan.temporary(result, (*result.shape[:-1], x.shape[-1])), range(x.shape[-1])
+    begin, end, stride = zip(*((r.start, r.stop, r.step) for r in vendor_order([*others, columns])), strict=True)
+    plan.add(kernels.strided_slice, [_own_memory(plan, x)], [result], begin=begin, end=end, stride=stride)
+    if result is not outputs[0]:
+        _gather(resampling.Gather(axis=-1, indices=tuple(op.ranges(x.shape)[-1])), plan, outputs, result)
 
 
 @lowering.register

@@ -67,8 +67,8 @@ class Plan(Model):
 
 
 class PlanBuilder:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, chip_faults: Sequence[str] = ()) -> None:
+        self.graph, self.chip_faults = graph, chip_faults
         self.node = ""  # the one that is being lowered
         self._packer = Packer()
         self._tensors: list[PlanTensor] = []

@@ -37,7 +37,9 @@ def compile_graph(build: Build) -> Compiled:
     build.context.require_runnable(build.target, has_sdk=bool(build.libraries))  # before a device is touched
     graph, target, prober = build.graph, build.target, build.prober
     is_export, limits = prober.is_virtual and target.mode == "export", build.context.limits(graph)
-    task = vendor.compile_task(build.checked_binary("compile"), limits, build.libraries, is_export=is_export)
+    task = vendor.compile_task(
+        build.checked_binary("compile"), limits, build.libraries, build.target.faults, is_export=is_export
+    )
     with prober.naming_the_node(graph):
         data = vendor.compile_twice(prober.compiler, task)
     nbg = _checked(build, data, f"the NBG from {prober.compiler.device.description}")

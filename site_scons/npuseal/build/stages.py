@@ -127,7 +127,7 @@ def lower_graph(build: Build) -> None:
             f"{build.graph_name} is a bare contract: it has no nodes to compile",
             f"Give its NBG: scons graph={build.graph_name} target={build.target_name} nbg=FILE",
         )
-    check_plan(plan := lower(build.graph), build.graph, "the plan")
+    check_plan(plan := lower(build.graph, build.target), build.graph, "the plan")
     build.write(plan.files())
 
 

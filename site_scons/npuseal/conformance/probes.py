@@ -89,7 +89,7 @@ class Prober:
     def compile(self, graph: Graph) -> Compiled:
         """In a mode that the simulator can run."""
         progress.info("compiling a probe of %d nodes and %d outputs", len(graph.nodes), len(graph.outputs))
-        task = self.task(graph, plan := lower(graph), is_export=self.target.simulator_runs_export)
+        task = self.task(graph, plan := lower(graph, self.target), is_export=self.target.simulator_runs_export)
         data = vendor.compile_once(self.compiler, "probe-compile", task)
         nbg = check_nbg(data, "a probe's NBG", graph, self.target, self.compiler.device.origin, is_shipped=False)
         if not self.is_virtual:
@@ -100,7 +100,9 @@ class Prober:
     def task(self, graph: Graph, plan: Plan, *, is_export: bool) -> Task:
         program = self.context.programs(self.target).compile_program(graph, plan).binary
         self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
-        return vendor.compile_task(program, self.context.limits(graph), self.libraries, is_export=is_export)
+        return vendor.compile_task(
+            program, self.context.limits(graph), self.libraries, self.target.faults, is_export=is_export
+        )
 
     def expected_arithmetic(self, graph: Graph) -> Arithmetic:
         """Another compiler tells nothing of its choices, so it is held to those that the simulator's makes."""
@@ -117,7 +119,7 @@ class Prober:
         simulator = self.compiler
         if not self.is_virtual:
             simulator = vendor.LoggingDevice(self.context.simulator(self.target), self.compiler.logs)
-        task = self.task(graph, plan := lower(graph), is_export=self.target.mode == "export")
+        task = self.task(graph, plan := lower(graph, self.target), is_export=self.target.mode == "export")
         data = vendor.compile_once(simulator, "rules", task)
         nbg = check_nbg(data, "the simulator's NBG", graph, self.target, is_shipped=False)
         profile = profile_of(simulator.outcomes["rules"], plan, nbg)

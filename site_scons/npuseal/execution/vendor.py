@@ -83,11 +83,16 @@ def lines_that_matter(log: bytes) -> list[str]:
 
 
 def compile_task(
-    program: Bytes, limits: Limits, libraries: Mapping[str, Bytes] | None = None, *, is_export: bool = False
+    program: Bytes,
+    limits: Limits,
+    libraries: Mapping[str, Bytes] | None = None,
+    chip_faults: Sequence[str] = (),
+    *,
+    is_export: bool = False,
 ) -> Task:
     staged = {"bin/compile": program, **(libraries or {})}
     task = Task(staged, ["bin/compile", "--a1"], limits, fetch=True, profile=True, is_export=is_export)
-    return replace(task, environment=faults.folding_switches())
+    return replace(task, environment=faults.switches(chip_faults))
 
 
 def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:

@@ -50,8 +50,14 @@ class Kind(IntEnum):
     SHADER = 1
     NN = 2
     TP = 3
+    NN_6, NN_7, NN_8 = 6, 7, 8  # on the newest chips; the A733's stream processor is 6
     END = 0xFFFE
     START = 0xFFFF
+
+
+# Where each engine's commands are.
+COMMANDS: dict[int, Type] = {Kind.TP: Type.TP_COMMANDS}
+COMMANDS |= dict.fromkeys((Kind.NN, Kind.NN_6, Kind.NN_7, Kind.NN_8), Type.NN_COMMANDS)
 
 
 class Source(IntEnum):

@@ -5,6 +5,7 @@ import struct
 
 from npuseal.nbg.container import Container, expect, expect_zeros, fault
 from npuseal.nbg.layout import (
+    COMMANDS,
     FEATURES,
     HAVE_OCB_COUNTER,
     OCB_COUNTER,
@@ -20,7 +21,7 @@ from npuseal.nbg.layout import (
 from npuseal.nbg.model import Quantisation, Tensor
 
 # The section that an operation of each kind has its command in.
-COMMANDS = {1: Type.SHADER_OPERATIONS, 3: Type.TP_COMMANDS, **dict.fromkeys((2, 6, 7, 8), Type.NN_COMMANDS)}
+RECORDS = COMMANDS | {Kind.SHADER: Type.SHADER_OPERATIONS}  # what an operation's index counts
 
 
 def read_network_name(file: Container) -> str:
@@ -128,8 +129,8 @@ def check_operations(file: Container) -> None:
     expect("first operation", f"kind {Kind.START:#x}", first_kind)
     states = Type.COEFFICIENT_TABLE if file.version <= V1_14 else Type.LOAD_STATE_TABLE
     for index, (kind, command, layer, state, *patches) in enumerate(file.records(Type.OPERATIONS, "6I")):
-        if kind in COMMANDS:
-            refers(f"command of operation {index}", COMMANDS[kind], command)
+        if kind in RECORDS:
+            refers(f"command of operation {index}", RECORDS[kind], command)
         if kind not in {Kind.START, Kind.END}:
             refers(f"layer of operation {index}", Type.LAYERS, layer)
         refers(f"load state of operation {index}", states, state)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from npuseal.errors import RefusedError
 from npuseal.nbg.container import Container, read_container
-from npuseal.nbg.layout import FEATURES, POOL, V1_1E, V2_0, Kind, Source, Type
+from npuseal.nbg.layout import COMMANDS, FEATURES, POOL, V1_1E, V2_0, Kind, Source, Type
 from npuseal.schema import Bytes
 
 WORD = 0xFFFFFFFF
@@ -136,7 +136,7 @@ class _Reader:
             raise _unknown(f"operations of kind {code}")
         kind, patches, name = Kind(code), self.patches[first : first + count], f"operation {index}"
         own = None
-        if kind in {Kind.NN, Kind.TP}:
+        if kind in COMMANDS:
             inside, patches = [p for p in patches if p.is_in_command], [p for p in patches if not p.is_in_command]
             block = self.patched(f"the command of {name}", self.command(kind, command), inside, None)
             own = self.buffer((kind, command), block)
@@ -147,7 +147,7 @@ class _Reader:
         return kind, self.patched(f"the load states of {name}", data, patches, own)
 
     def command(self, kind: Kind, index: int) -> bytes:
-        section = Type.NN_COMMANDS if kind == Kind.NN else Type.TP_COMMANDS
+        section = COMMANDS[kind]
         (data,) = self.record(section, index, f"{self.file.sections[section].record_size}s")
         return bytes(data[:TP_COMMAND_BYTES] if kind == Kind.TP and not any(data[TP_COMMAND_BYTES:]) else data)
 

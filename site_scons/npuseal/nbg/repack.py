@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from npuseal.errors import RefusedError
 from npuseal.nbg.container import V1_HEADER, Container, read_container
 from npuseal.nbg.layout import (
+    COMMANDS,
     CRC,
     FEATURES,
     PAIRS,
@@ -45,7 +46,6 @@ ALIGNMENTS = {
     Type.DYNAIO_DATA: 64,
     Type.LOAD_STATES: 64,
 }
-COMMANDS: dict[int, Type] = {Kind.NN: Type.NN_COMMANDS, Kind.TP: Type.TP_COMMANDS}
 
 # The words of an operation's record, and of a patch's.
 KIND, COMMAND, LAYER, STATES, FIRST_PATCH, PATCH_COUNT = range(6)

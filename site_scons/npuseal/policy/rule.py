@@ -57,7 +57,7 @@ class Subject:
 
     @cached_property
     def plan(self) -> Plan:
-        return self.sealed_plan or lower(run_passes(self.require_graph()))
+        return self.sealed_plan or lower(run_passes(self.require_graph()), self.target)
 
     def require_complete_calls(self) -> None:
         if self.code.doubts:

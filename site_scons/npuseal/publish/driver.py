@@ -41,11 +41,6 @@ def load_on_driver(context: ExecutionContext, target: Target, runnable: Runnable
     frame = runnable.random_frames(1)
     task = vendor.runner_task(runnable.members, "qualify", context.limits(graph, 1), frame)
     outcome, submission = RealDriver(target, version, system, context.simulator_files, context.sandbox).execute(task)
-    if version.startswith(VIPLITE.title):  # it tells its version only as it starts
-        stated = re.search(rb"VIPLite driver software version ([\w.-]+)", outcome.stderr + outcome.stdout)
-        expected, version = version, f"{VIPLITE.title} {stated[1].decode()}" if stated else version
-        if not f"{version}.".startswith(f"{expected}."):
-            raise BlockedError(f"the kernel interface of driver {version} is not known, only that of {expected}")
     if outcome.status != 0 or len(outcome.stdout) != graph.frame_bytes(graph.outputs):
         said = "".join(f"; {line}" for line in vendor.lines_that_matter(outcome.stderr))
         raise RefusedError(f"the runner fails on the image's driver, {version}: {outcome.ending}{said}")

@@ -114,6 +114,7 @@ class Target(Model):
     firmware: Firmware | None = None
     origins: Annotated[tuple[Origin, ...], Field(min_length=1)]
     arithmetic: ChipArithmetic | None = None  # without it, no node is modelled exactly
+    faults: tuple[Literal["adds_loosely", "skips_columns"], ...] = ()  # those of the vendor's that only some chips have
     abi: Abi = Abi()
     needs_sdk: bool = False  # its firmware has no TIM-VX, so a bundle must bring one
     needs_device_evidence: bool = False

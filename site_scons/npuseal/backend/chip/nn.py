@@ -9,14 +9,14 @@ from npuseal.graph.model import Array, Tensor
 F32 = np.float32
 
 
-def requantise(sums: Array, x_scale: float, weight_scale: float, y: Tensor, multiplier_bits: int) -> Array:
+def requantise(sums: Array, x_scale: float, weight_scale: float | Array, y: Tensor, multiplier_bits: int) -> Array:
     """The exact sums are multiplied by a float32 whose mantissa is cut short, and then rounded once, ties to even."""
-    mantissa, exponent = math.frexp(F32(x_scale) * F32(weight_scale) / F32(y.scale))
-    multiplier = math.ldexp(math.floor(mantissa * 2 ** (multiplier_bits + 1)), exponent - multiplier_bits - 1)
+    mantissa, exponent = np.frexp(np.float64(F32(x_scale) * F32(weight_scale) / F32(y.scale)))
+    multiplier = np.ldexp(np.floor(mantissa * 2 ** (multiplier_bits + 1)), exponent - multiplier_bits - 1)
     codes, limits = np.multiply(sums, multiplier, dtype=np.float64), np.iinfo(y.dtype)
     np.rint(codes, out=codes)
     codes += y.zero_point
-    return np.clip(codes, limits.min, limits.max, out=codes).astype(y.dtype)
+    return np.asarray(np.clip(codes, limits.min, limits.max, out=codes), y.dtype)
 
 
 def add(a_codes: Array, b_codes: Array, a: Tensor, b: Tensor, y: Tensor, sign: int, multiplier_bits: int) -> Array:

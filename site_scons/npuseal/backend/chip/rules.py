@@ -122,6 +122,17 @@ def nn_product(site: Site) -> Function:
     return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
 
 
+def _is_per_channel(_: Operation, inputs: list[Tensor]) -> bool:
+    return inputs[1].axis is not None
+
+
+@rule("nn-channel-product", PRODUCTS, NN, applies=_is_per_channel)
+def nn_channel_product(site: Site) -> Function:
+    """The same, with a multiplier for each channel."""
+    scales = site.x.scale, np.array(site.inputs[1].scales)
+    return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
+
+
 @rule("nn-add", (Add, Sub), NN, bound=lambda site: nn.add_bound(site.inputs[0], site.inputs[1], site.y))
 def nn_add(site: Site) -> Function:
     """A convolution with two 8-bit weights. Its bound is 1 + (A's scale + B's scale) / the result's, rounded up."""
@@ -147,6 +158,12 @@ def nn_maximum(site: Site) -> Function:
     """A change of scale, by a convolution with one weight of 255."""
     bits = site.chip.multiplier_bits
     return _copying(site, lambda codes, x, y: nn.average(sums.centred(codes, x), 1, x, y, bits))
+
+
+@rule("nn-copy", (Concat, Requantize), "ConcatLayer", "TensorCopy")
+def nn_copy(site: Site) -> Function:
+    """The same convolution, on a chip that has no TP engine."""
+    return nn_maximum.prepare(site)
 
 
 def _averaging(site: Site, finish: Callable[[Array, int], Array]) -> Function:
@@ -232,10 +249,6 @@ def tp_lookup(site: Site) -> Function:
     """The same table and bound, filled from samples that TIM-VX takes."""
     table = tp.lookup(site.operation, site.x, site.y)
     return lambda codes: _looked_up(table, codes)
-
-
-def _is_per_channel(_: Operation, inputs: list[Tensor]) -> bool:
-    return inputs[1].axis is not None
 
 
 @rule(

@@ -68,7 +68,7 @@ class ProgramBuilder:
 
     def compile_program(self, graph: Graph, plan: Plan | None = None) -> Program:
         """By default, from the graph's plan as today's lowering makes it."""
-        plan = plan or lower(run_passes(graph))
+        plan = plan or lower(run_passes(graph), self.target)
         kernels = [kernel_named(step.kernel) for step in plan.steps]
         source = _generate(
             "compile.cc.j2",

@@ -64,7 +64,8 @@ void answer(uint32_t command, Block call) {
 int with_heap(int file) {
   constexpr uint32_t kBytes = 1 << 20;
   FILE* heap = tmpfile();
-  if (!heap || pwrite(fileno(heap), &kBytes, sizeof kBytes, 0) < 0) stop("there is no room for a temporary file");
+  if (!heap || !fwrite(&kBytes, sizeof kBytes, 1, heap) || fflush(heap)) stop("there is no room for a temporary file");
+  lseek(fileno(heap), 0, SEEK_SET);
   return dup2(fileno(heap), file);
 }
 
