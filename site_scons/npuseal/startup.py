@@ -22,6 +22,13 @@ def tune_startup() -> None:
     atexit.register(gc.freeze)  # nor is there any point in collecting at the end
 
 
+def unwind_when_ended() -> None:
+    """By default these signals end Python on the spot, and leave its temporary files."""
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(each) == signal.SIG_DFL:
+            signal.signal(each, lambda number, _: sys.exit(128 + number))
+
+
 def end_with_parent(how: signal.Signals) -> None:
     """For a child process: have the kernel send it this signal once its parent is gone."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, how)

@@ -1,8 +1,11 @@
 import hashlib
 import re
+import sys
 
 import pytest
 
+from bundles import DEFAULTS
+from npuseal.build.options import parse_options
 from npuseal.execution.evidence import read_evidence
 from projects import Folder
 
@@ -113,3 +116,20 @@ def test_help_and_clean(rebuilt):
     rebuilt.scons("-c")
     assert set((rebuilt / "dist").iterdir()) == {kept, rebuilt / "dist/erf_mask-sim.tar.evidence"}
     assert not (rebuilt / "build/sim/erf_mask").exists()
+
+
+def test_models_whose_names_lose_letters_keep_apart(tmp_path):
+    def named(stem):
+        (tmp_path / f"{stem}.onnx").touch()
+        return parse_options([("model", f"{stem}.onnx")], DEFAULTS, tmp_path).model_name
+
+    stems = ["检测", "分类", "сеть_v1", "модель_v1", "x" * 64 + "a", "x" * 64 + "b", "-", "--"]
+    assert len({re.fullmatch(r"[\w-]{1,64}", named(stem), re.ASCII)[0] for stem in stems}) == len(stems)
+    assert (named("my model.v2"), named("caf\u00e9")) == ("my_model_v2", named("cafe\u0301"))
+
+
+def test_a_build_that_runs_out_of_memory_says_so(project):
+    arguments = ["prlimit", "--as=2000000000", sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=900000000"]
+    said = project.run(*arguments, status=None).stderr
+    assert "this machine has too little memory" in said
+    assert "Traceback" not in said

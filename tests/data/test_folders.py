@@ -1,5 +1,9 @@
 """Pictures, sound and labels, as users save them."""
 
+import io
+import tracemalloc
+import zipfile
+
 import numpy as np
 import pytest
 import soundfile
@@ -7,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from npuseal.data.arrays import parse_npz
 from npuseal.data.folders import load_preprocess, open_data
 from npuseal.data.pictures import PictureInput
 from npuseal.data.samples import Input
@@ -158,3 +163,16 @@ def test_sound_is_a_sample_for_each_file_or_a_stream_of_frames(tmp_path):
     (tmp_path / "c.wav").write_text("RIFF")
     with pytest.raises(InputError, match=r"c\.wav: expected a WAV file"):
         read(tmp_path, (1, 4))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_an_npz_that_understates_its_size_is_not_unpacked(method):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
+        archive.writestr("x.npy", bytes(size := 40_000_000))
+    data = stream.getvalue().replace(size.to_bytes(4, "little"), (100).to_bytes(4, "little"))
+    tracemalloc.start()
+    with pytest.raises(InputError, match=r"expected a \.npz file"):
+        parse_npz(data, "a.npz")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < size // 10

@@ -223,9 +223,10 @@ def test_ext4_silent_faults(root, tmp_path, monkeypatch, fault, message):
     refuses(Ext4(ext4_from(root, tmp_path / "image", 8)), message)
 
 
-def test_ext4_with_a_hash_tree(root, tmp_path):
-    path = ext4_from(root, tmp_path / "image", 4)
-    path.write_bytes(path.read_bytes() + b"verity\0\0")
+@pytest.mark.parametrize("options", ["--hash-offset=4194304", "--hash-offset=5242880 --no-superblock"])
+def test_ext4_with_a_hash_tree(root, tmp_path, options):
+    os.truncate(path := ext4_from(root, tmp_path / "image", 4), 6 << 20)
+    call(system("veritysetup"), "format", path, path, "--data-blocks=1024", *options.split())
     refuses(Ext4(path), "hash tree")
 
 

@@ -216,9 +216,10 @@ def test_another_format_is_named_with_the_way_round(tmp_path, head, name):
         commit(path)
 
 
-def labelled_tar(tmp_path, rules=b""):
+def labelled_tar(tmp_path, rules=b"", **others):
     """With a device, other owners and a label on every member, which no folder made without root could have."""
     contents = {"etc/selinux/config": b"SELINUXTYPE=p\n", "etc/selinux/p/contexts/files/file_contexts": rules}
+    contents |= {f"etc/selinux/p/contexts/files/file_contexts.{suffix}": text for suffix, text in others.items()}
     folders = (".", "dev", "opt", "etc", "etc/selinux", "etc/selinux/p", "etc/selinux/p/contexts")
     with tarfile.open(path := tmp_path / "labelled.tar", "w") as archive:
         for name in (*folders, f"{folders[-1]}/files", "dev/null", *contents):
@@ -284,6 +285,22 @@ def test_what_is_new_in_a_labelled_image_gets_its_label(tmp_path, kind, rules):
         assert (found, b"u:r:lib_t:s0\0" in path.read_bytes()) == ([""] * 6, True) if rules else found == [None] * 6
     else:
         assert found == [f"u:r:{t}_t:s0" for t in (("bin", "exact", "lib", *["usr"] * 3) if rules else ["old"] * 6)]
+
+
+def test_labels_follow_the_substitutions_as_libselinux_does(tmp_path):
+    others = {
+        "subs": b"/opt/a /etc\n/opt/a /opt/b\n# /opt/c /\n/opt/c /\n",
+        "subs_dist": b"/opt/b /opt/bin\n/opt/d /dev\n",
+        "homedirs": b"/dev/.*  u:r:home_t:s0\n",
+    }
+    call("tar", "-C", tmp_path, "--exclude=dev/null", "-xf", path := labelled_tar(tmp_path, RULES, **others))
+    names = ["/opt/a/x", "/opt/ab/x", "/opt/b/x", "/opt/c/x", "/opt/d/x", "/opt/e/x"]
+    with open_image(path) as image:
+        found = labelled(image, {name: NewFile(b"", 0o444) for name in names})
+    look_up = system("selabel_lookup"), "-b", "file", "-f", tmp_path / "etc/selinux/p/contexts/files/file_contexts"
+    expected = [call(*look_up, "-r", "-k", name).stdout.split()[-1].decode() for name in names]
+    assert [found[name].label for name in names] == expected
+    assert len(set(expected)) == 4
 
 
 @pytest.mark.parametrize("features", ["quota", "quota,project"])

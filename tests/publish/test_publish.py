@@ -420,6 +420,37 @@ def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(shop, make_image, ki
     assert state(shop, image) == ({"erf_mask": 2, "other": 1}, [])
 
 
+KILLED_AFTER_THE_EXCHANGE = """
+import os, sys
+from npuseal.cli import main
+from npuseal.images import folder
+exchange = folder._exchange
+folder._exchange = lambda *paths: (exchange(*paths), os.kill(os.getpid(), 9))
+main()
+"""
+
+
+def test_what_a_killed_prune_leaves_is_seen_and_cleared(shop, make_image):
+    put(shop, image := make_image(), OLD)
+    put(shop, image, NEW)
+    shop.run(sys.executable, "-c", KILLED_AFTER_THE_EXCHANGE, "prune", "--image", image, status=-9)
+    assert len(list(image.rglob("graph.nb"))) == 3
+    assert "extra: /opt/.npuseal.npuseal-tmp" in shop.npuseal("audit", image, status=1).stdout
+    shop.npuseal("prune", "--image", image)
+    assert (len(list(image.rglob("graph.nb"))), state(shop, image)) == (1, ({"erf_mask": 1}, []))
+
+
+def test_a_publish_that_is_told_to_end_leaves_no_copy_of_the_partition(shop, make_image, tmp_path):
+    before = (image := make_image("wic")).read_bytes()
+    script = (
+        "import os; from npuseal.cli import main; from npuseal.images.disk import Partition\n"
+        "Partition.wrap = lambda *_: os.kill(os.getpid(), 15); main()"
+    )
+    (scratch := tmp_path / "scratch").mkdir()
+    shop.run(sys.executable, "-c", script, "publish", OLD, "--image", image, env={"TMPDIR": str(scratch)}, status=143)
+    assert (list(scratch.iterdir()), list(tmp_path.glob(".*")), image.read_bytes()) == ([], [], before)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_full_disk_leaves_the_old_state_and_the_next_run_succeeds(shop, make_image, tmp_path, kind):
     put(shop, image := make_image(kind), OLD)

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import pty
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -14,6 +15,7 @@ from securesystemslib.signer import Signature
 from approvals import ANN, ANNS, APPROVAL, BOB, CLAIM, approved, p256_files, trusted
 from images import call, system
 from npuseal.errors import InputError, RefusedError
+from npuseal.publish import signers
 from npuseal.trust import keys
 from npuseal.trust.approval import sign
 from npuseal.trust.document import TRUST_FILE, parse_trust
@@ -97,13 +99,18 @@ def test_a_key_comes_from_the_environment(cli, project, checked, monkeypatch):
     assert approved(project, checked).signers
 
 
-def test_a_pkcs11_token_approves(cli, project, checked, monkeypatch):
+@pytest.fixture
+def token(project, monkeypatch):
     (project / "tokens").mkdir()
     settings = project.write("softhsm.conf", f"directories.tokendir = {project / 'tokens'}")
     monkeypatch.setenv("SOFTHSM2_CONF", str(settings))
     monkeypatch.setenv("PYKCS11LIB", "/usr/lib/softhsm/libsofthsm2.so")
-    p256_files(project, "p")
     call(system("softhsm2-util"), "--init-token", "--free", "--label", "t", "--pin", "1234", "--so-pin", "5678")
+
+
+@pytest.mark.usefixtures("token")
+def test_a_pkcs11_token_approves(cli, project, checked):
+    p256_files(project, "p")
     call(system("softhsm2-util"), "--import", "p.key", "--token", "t", "--label", "k", "--id", "07", "--pin", "1234")
     (project / "p.key").unlink()
 
@@ -119,6 +126,37 @@ def test_a_pkcs11_token_approves(cli, project, checked, monkeypatch):
     assert not (project / APPROVAL).exists()
     approve("hsm:7?label=t", "1234", 0)
     assert approved(project, checked).signers == (trusted(project).keys[1].id,)
+
+
+@pytest.mark.usefixtures("token", "cli")
+def test_a_token_that_hides_its_public_key_is_logged_into(project, checked):
+    script = (
+        "import os, pkcs11; from pkcs11.util.ec import encode_named_curve_parameters as curve\n"
+        "with pkcs11.lib(os.environ['PYKCS11LIB']).get_token(token_label='t').open(rw=True, user_pin='1234') as s:\n"
+        "    s.create_domain_parameters(3, {pkcs11.Attribute.EC_PARAMS: curve('secp256r1')}, local=True)"
+        ".generate_keypair(id=b'\\x09', store=True, public_template={pkcs11.Attribute.PRIVATE: True})"
+    )
+    project.run(sys.executable, "-c", script)
+    assert "a passphrase is needed" in project.npuseal("trust", "add", "hsm:9", status=2).stderr
+    for command in ("trust add hsm:9", "approve b.tar --key hsm:9"):
+        project.npuseal(*command.split(), env={"NPUSEAL_KEY_PASSPHRASE": "1234"})
+    assert approved(project, checked).signers == (trusted(project).keys[1].id,)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("v.vault.azure.cn/keys/k", "national clouds"),
+        ("v.managedhsm.azure.net/keys/k/2", "Managed HSMs"),
+        ("v.vault.azure.net/keys/k/1", "only a key's newest version can be used, which is .*/k/2"),
+    ],
+)
+def test_azure_is_never_asked_for_another_key_than_the_one_that_was_named(monkeypatch, address, message):
+    newest = "azurekms://v.vault.azure.net/keys/k/2"
+    monkeypatch.setattr(signers.AzureSigner, "import_", lambda *_: (newest, ANN.public_key))
+    assert signers.load_public(newest) == signers.load_public(newest.removesuffix("/2"))
+    with pytest.raises(InputError, match=message):
+        signers.load_public(f"azurekms://{address}")
 
 
 def test_a_cloud_key_says_which_extra_it_needs(cli):

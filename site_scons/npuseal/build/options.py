@@ -1,8 +1,11 @@
 """The KEY=VALUE arguments of a build. This module is light, as even a build with nothing to do reads it."""
 
 import contextlib
+import hashlib
+import os
 import re
 import shutil
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,7 +100,14 @@ class Options(Settings):
         """The model's file name without its suffix, with `_` for whatever a graph's name cannot have."""
         if self.model is None:
             return None
-        return self.renamed or re.sub(r"[^A-Za-z0-9_-]+", "_", self.model.stem).lstrip("_-")[:64] or "model"
+        if self.renamed:
+            return self.renamed
+        stem = unicodedata.normalize("NFC", self.model.stem)
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", stem).lstrip("_-")
+        if stem.isascii() and 0 < len(name) <= 64:
+            return name
+        # What was lost may be all that tells two models apart.
+        return f"{name[:55].rstrip('_') or 'model'}_{hashlib.sha256(os.fsencode(stem)).hexdigest()[:8]}"
 
     @property
     def names(self) -> tuple[str, ...]:

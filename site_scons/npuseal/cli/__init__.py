@@ -8,8 +8,8 @@ import sys
 import click
 
 from npuseal import __version__
-from npuseal.errors import NpusealError, to_npuseal_error, unknown
-from npuseal.startup import configure_logging, tune_startup
+from npuseal.errors import FAILURES, to_npuseal_error, unknown
+from npuseal.startup import configure_logging, tune_startup, unwind_when_ended
 from npuseal.text import format_facts, printable
 
 # Subcommand: the module that holds a function of that name, with `_` after a keyword.
@@ -101,7 +101,7 @@ class Commands(click.Group):
             super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (NpusealError, OSError) as failure:
+        except FAILURES as failure:
             error = to_npuseal_error(failure)
             if wants_json:
                 print_json({"verdict": error.verdict, "message": error.message, "hint": error.hint})
@@ -120,4 +120,5 @@ def commands() -> None:
 
 def main() -> None:
     tune_startup()
+    unwind_when_ended()
     commands(prog_name="npuseal")

@@ -53,7 +53,7 @@ def trust() -> None:
 def add(public_key: str, trust_file: Path | None, threshold: int | None) -> None:
     """Trust a public key. Creates the trust file if need be."""
     project = Project.here()
-    added = trusting.add_key(project, public_key, trust_file, threshold)
+    added = trusting.add_key(project, public_key, trust_file, threshold, _passphrase)
     needed, known = added.trust.threshold, len(added.trust.by_id)
     if needed > known:
         following = f"trust {needed - known} more key(s); until then no approval is enough"

@@ -69,14 +69,22 @@ def format_npz(arrays: Arrays) -> bytes:
     return stream.getvalue()
 
 
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than it claims to hold. Python keeps to that only for NumPy's two methods, and only if given a size."""
+    if member.compress_type not in {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise ValueError(f"{member.filename!r} is compressed otherwise than NumPy does it")
+    with archive.open(member) as stream:
+        return stream.read(member.file_size)
+
+
 def parse_npz(data: bytes, source: str) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_TENSOR_BYTES:
                 raise InputError(f"{source}: unpacks to more than the limit of {MAX_TENSOR_BYTES:,} bytes")
             return {
-                name.removesuffix(".npy"): parse_npy(archive.read(name), f"{source}: {name}")
-                for name in archive.namelist()
+                each.filename.removesuffix(".npy"): parse_npy(_unpacked(archive, each), f"{source}: {each.filename}")
+                for each in archive.infolist()
             }
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise InputError(f"{source}: expected a .npz file: {error}", "Write it with numpy.savez.") from None

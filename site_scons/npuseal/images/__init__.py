@@ -29,8 +29,30 @@ def open_image(
         # A file is replaced by renaming, so the lock is on the folder that it is in. One order prevents a deadlock.
         for folder in sorted({each.resolve() if each.is_dir() else each.resolve().parent for each in paths}):
             held.enter_context(files.locked(folder, WAITING))
-        root = _open(path, partition, verity=verity)
-        yield Mounted(root, {point: _open(*each) for point, each in others.items()}) if others else root
+        root, mounted = _open(path, partition, verity=verity), {point: _open(*each) for point, each in others.items()}
+        for each, image in zip(paths, (root, *mounted.values()), strict=True):
+            if each.is_file():
+                held.enter_context(_keeping_map(each, image))
+        yield Mounted(root, mounted) if others else root
+
+
+@contextlib.contextmanager
+def _keeping_map(path: Path, image: Image) -> Iterator[None]:
+    """If the file is replaced meanwhile, renew its block map."""
+    from npuseal.images.bmap import map_beside
+    from npuseal.images.imagefile import ImageFile
+    from npuseal.images.wrappers import Compressed
+
+    def unpacked() -> ImageFile:
+        return ImageFile(image.unwrapped if isinstance(image, Compressed) else path, path)
+
+    before, found = ImageFile(path, path), map_beside(path)
+    is_its_own = found and found.image_bytes == unpacked().size
+    yield
+    # One disk may be open twice, and what was unpacked for the other use is out of date.
+    is_current = not isinstance(image, Compressed) or path.samefile(image.file.argument)
+    if found and is_its_own and is_current and not path.samefile(before.argument):
+        found.renew(unpacked())
 
 
 def _open(path: Path, partition: int | None, *, verity: bool = False) -> Image:

@@ -1,12 +1,13 @@
 """One partition of a disk with an MBR or a GPT. No byte outside it is ever changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
 from npuseal.errors import InputError, RefusedError
+from npuseal.images import verity
 from npuseal.images.imagefile import ImageFile, run
-from npuseal.images.tree import Image
+from npuseal.images.tree import Changes, Image, Tree
 from npuseal.images.wrappers import Opener, UnknownFormatError, Wrapper
 
 SECTOR = 512  # partx counts in these, whatever the disk's own are
@@ -24,6 +25,17 @@ class Partition(Wrapper):
 
     def facts(self) -> dict[str, str]:
         return {"partition": str(self.number), **super().facts()}
+
+    def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:
+        sizes = {len(self.extent), self.inner.end or len(self.extent)}
+        for number, extent in partitions_of(self.file).items():
+            if number != self.number and verity.is_tree_of(self.file, extent, self.extent, sizes):
+                found = f"partition {number} holds a dm-verity hash tree of partition {self.number}"
+                raise RefusedError(
+                    f"{self.shown}: {found}, and after a change the device would not boot",
+                    "Publish into the file system before the disk is made from it.",
+                )
+        super().commit(prefix, changes, accept)
 
     def unwrap(self, inner: Path) -> None:
         self.file.require_size(self.extent.stop)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from npuseal.errors import BlockedError, InputError, RefusedError
 from npuseal.images.archive import LABEL_KEYS, tar_of
-from npuseal.images.imagefile import CHUNK, REBUILD, ImageFile, command_of, replacing, run, said
+from npuseal.images.imagefile import REBUILD, ImageFile, command_of, replacing, run, said
 from npuseal.images.tree import Changes, Entry, Image, NewFolder, Removal, Tree, require_written, with_folders
 from npuseal.startup import end_with_parent
 
@@ -32,8 +32,8 @@ class Erofs(Image):
         self._file = file = ImageFile(self.path, self._shown)
         file.require_size(1024 + SUPERBLOCK.size)
         shift, time, blocks, identity, label = SUPERBLOCK.unpack(file.read(1024, SUPERBLOCK.size))
-        self._end = blocks << shift
-        file.require_size(self._end)
+        self.end = blocks << shift
+        file.require_size(self.end)
         self._options = [f"-b{1 << shift}", f"-T{time}", "--mkfs-time", f"-U{uuid.UUID(bytes=identity)}"]
         self._options += ["-L", os.fsdecode(label.rstrip(b"\0"))] if any(label) else []
         self._answers: dict[tuple[str, ...], bytes] = {}
@@ -62,8 +62,8 @@ class Erofs(Image):
 
     def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:  # noqa: ARG002
         file, changes = self._file, with_folders(self, changes)
-        if any(file.read(at, CHUNK).strip(b"\0") for at in range(self._end, file.size, CHUNK)):
-            found = f"found other data after byte {self._end}, which repacking would lose"
+        if file.has_data_after(self.end):
+            found = f"found other data after byte {self.end}, which repacking would lose"
             raise RefusedError(f"{self._shown}: {found}", "Publish into the image before it is signed or added to.")
         with replacing(self.path) as copy, _fakeroot() as key:
 

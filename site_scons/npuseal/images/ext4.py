@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from npuseal.errors import InputError, RefusedError
-from npuseal.images import verity
 from npuseal.images.imagefile import REBUILD, ImageFile, replacing, run, said
 from npuseal.images.tree import (
     Change,
@@ -57,8 +56,8 @@ class Ext4(Image):
         words = struct.unpack("<256I", superblock)
         blocks, shift, compatible, incompatible = words[1], words[6], words[23], words[24]
         blocks |= words[84] << 32 if incompatible & IS_64BIT else 0
-        self._end = blocks * 1024 << min(shift, 6)
-        self._file.require_size(self._end)
+        self.end = blocks * 1024 << min(shift, 6)
+        self._file.require_size(self.end)
         self._orphan_file = words[160] if compatible & ORPHAN_FILE else None
         self._has_quota = bool(words[25] & QUOTA)
         if incompatible & NEEDS_RECOVERY:  # the journal would be replayed over whatever is read or written now
@@ -90,10 +89,11 @@ class Ext4(Image):
         return os.fsdecode(_debugfs("-R", request, self._file.argument, image=self._file)[0].rstrip(b"\0")) or None
 
     def commit(self, prefix: str, changes: Changes, accept: Callable[[Tree], None]) -> None:  # noqa: ARG002
-        if self._file.read(self._end, len(verity.MAGIC)) == verity.MAGIC:
+        if self._file.has_data_after(self.end):  # a tree need not have a superblock, so nothing tells it from rubbish
             raise RefusedError(
-                f"{self._shown} ends in a dm-verity hash tree, which a change would break",
-                "Publish before the tree is added, or use a squashfs image.",
+                f"{self._shown}: found other data after the file system, which ends at byte {self.end}. "
+                "If that is a dm-verity hash tree or a signature, a change would break it",
+                "Publish before it is added. If it is only left over, as on a card that was read back, clear it.",
             )
         if self._has_quota and self._orphan_file:
             found = "it has both quota and orphan_file, and e2fsprogs 1.46 cannot count the quota of such an image"

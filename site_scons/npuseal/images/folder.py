@@ -11,7 +11,19 @@ from typing import Literal
 
 from npuseal import files
 from npuseal.errors import BlockedError, InputError
-from npuseal.images.tree import Changes, Entry, Image, NewFile, NewFolder, NewLink, Removal, Tree, require_written
+from npuseal.images.tree import (
+    Changes,
+    Entry,
+    Image,
+    NewFile,
+    NewFolder,
+    NewLink,
+    Removal,
+    Tree,
+    leftovers,
+    require_written,
+    staging_of,
+)
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 KINDS: dict[int, Literal["file", "folder", "link"]] = {
@@ -50,11 +62,12 @@ class Folder(Image):
         top = prefix
         while self.find(os.path.dirname(top)) is None:  # noqa: PTH120
             top = os.path.dirname(top)  # noqa: PTH120
-        old = self.host(top)
-        new = old.with_name(f".{old.name}.npuseal-tmp")
-        staged = Folder(self.root, (top, new))
+        old, new = self.host(top), self.host(staging_of(top))
+        staged, left = Folder(self.root, (top, new)), leftovers(self, prefix)
+        changes = {path: change for path, change in changes.items() if path not in left}
         try:
-            shutil.rmtree(new, ignore_errors=True)  # left by a run that was killed
+            for path in left:
+                shutil.rmtree(self.host(path))
             if old.exists():
                 shutil.copytree(old, new, symlinks=True, copy_function=os.link)
             write_changes(staged.host, changes)

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 import weakref
 from collections.abc import Iterator
@@ -28,6 +30,9 @@ ENVIRONMENT = {
     "E2FSCK_CONFIG": os.devnull,
     **dict.fromkeys(("E2FSPROGS_FAKE_TIME", "E2FSCK_TIME"), str(TIME)),
 }
+
+FIEMAP, IS_UNWRITTEN = 0xC020660B, 0x800
+FIEMAP_HEAD, FIEMAP_EXTENT = struct.Struct("=QQIII4x"), struct.Struct("=Q8xQ16xI12x")
 
 Completed = subprocess.CompletedProcess[bytes]
 
@@ -54,34 +59,55 @@ class ImageFile:
             raise InputError(f"{self.shown}: cannot be read: {error.strerror}") from None
 
     def copy(self, stream: IO[bytes], extent: range | None = None) -> None:
-        """To the end of a new file; by default, all of it. Holes stay holes: an image is mostly empty."""
+        """To the end of a new file; by default, all of it. Holes stay holes, and zeros stay zeros.
+
+        The difference matters: a flashing tool skips a hole, and leaves there whatever the device held.
+        """
         extent = range(self.size) if extent is None else extent
-        at, shift = extent.start, stream.tell() - extent.start
-        while (at := self._next_data(at)) < extent.stop:
-            stream.seek(at + shift)
-            write_sparsely(stream, data := self.read(at, min(CHUNK, extent.stop - at)))
-            at += len(data)
+        shift = stream.tell() - extent.start
+        for each in self.allocated(extent):
+            stream.seek(each.start + shift)
+            stream.writelines(self.read(at, min(CHUNK, each.stop - at)) for at in each[::CHUNK])
         stream.truncate(stream.seek(extent.stop + shift))
 
-    def _next_data(self, at: int) -> int:
+    def allocated(self, within: range | None = None) -> Iterator[range]:
+        """All but the holes. Some of these may overlap."""
+        within = range(self.size) if within is None else within
+        for each in (*self._written(within), *self._reserved(within)):
+            yield range(max(each.start, within.start), min(each.stop, within.stop))
+
+    def _written(self, within: range) -> Iterator[range]:
+        stop = within.start
         try:
-            return os.lseek(self.descriptor, at, os.SEEK_DATA)
+            while (start := os.lseek(self.descriptor, stop, os.SEEK_DATA)) < within.stop:
+                yield range(start, stop := os.lseek(self.descriptor, start, os.SEEK_HOLE))
         except OSError as error:
             if error.errno != errno.ENXIO:  # only a hole is left
                 raise
-        return max(self.size, at)
+
+    def _reserved(self, within: range) -> Iterator[range]:
+        """mke2fs clears its tables with fallocate, which `lseek` takes for holes. Not every file system can tell."""
+        at = within.start
+        while at < within.stop:
+            request = FIEMAP_HEAD.pack(at, within.stop - at, 0, 0, 1) + bytes(FIEMAP_EXTENT.size)
+            try:
+                reply = fcntl.ioctl(self.descriptor, FIEMAP, request)
+            except OSError:
+                return
+            start, length, flags = FIEMAP_EXTENT.unpack_from(reply, FIEMAP_HEAD.size)
+            if not length:
+                return
+            at = start + length
+            if flags & IS_UNWRITTEN:
+                yield range(start, at)
+
+    def has_data_after(self, offset: int) -> bool:
+        extents = self.allocated(range(offset, self.size))
+        return any(self.read(at, min(CHUNK, each.stop - at)).strip(b"\0") for each in extents for at in each[::CHUNK])
 
     def require_size(self, size: int) -> None:
         if self.size < size:
             raise RefusedError(f"{self.shown} is cut short: expected {size:,} bytes, found {self.size:,}", REBUILD)
-
-
-def write_sparsely(stream: IO[bytes], data: bytes) -> int:
-    """Into a new file, which must be truncated at the end. Returns the position after the data."""
-    if data == bytes(len(data)):
-        return stream.seek(len(data), os.SEEK_CUR)
-    stream.write(data)
-    return stream.tell()
 
 
 def command_of(tool: str, *, is_faked: bool = False) -> list[str | Path]:

@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from npuseal.errors import RefusedError
 from npuseal.images.tree import Change, Changes, NewFile, NewFolder, NewLink, Removal, Tree, with_folders
@@ -15,7 +16,7 @@ Rule = list[str]  # a pattern, perhaps a kind, and a label
 
 def labelled(tree: Tree, changes: Changes) -> Changes:
     """Each gets the label that the image's file_contexts gives it, or else that of the folder it goes into."""
-    changes, rules = with_folders(tree, changes), None
+    changes, contexts = with_folders(tree, changes), FileContexts(tree)
     result: dict[str, Change] = {}
     for path, change in changes.items():
         parent = posixpath.dirname(path)
@@ -23,19 +24,43 @@ def labelled(tree: Tree, changes: Changes) -> Changes:
         if inherited is None or isinstance(change, Removal):
             result[path] = change
             continue
-        rules = _rules(tree) if rules is None else rules
-        result[path] = replace(change, label=_look_up(rules, path, KINDS[type(change)]) or inherited)
+        label = _look_up(contexts.rules, contexts.alias(path), KINDS[type(change)])
+        result[path] = replace(change, label=label or inherited)
     return result
 
 
-def _rules(tree: Tree) -> list[Rule]:
-    """In the order in which libselinux tries them: plain names before patterns, and later lines first."""
-    policy = re.search(rb"(?m)^\s*SELINUXTYPE=(\S+)", tree.read_if_file("/etc/selinux/config") or b"")
-    base = f"/etc/selinux/{policy[1].decode(errors='replace')}/contexts/files/file_contexts" if policy else ""
-    text = b"\n".join(tree.read_if_file(name) or b"" for name in ((base, f"{base}.local") if base else ANDROID_RULES))
-    rules = [words for line in text.decode(errors="replace").splitlines() if len(words := line.split()) > 1]
-    rules = [rule for rule in reversed(rules) if not rule[0].startswith("#")]
-    return sorted(rules, key=lambda rule: bool(re.search(r"(?<!\\)[.^$?*+|\[({]", rule[0])))
+@dataclass(frozen=True)
+class FileContexts:
+    """An image's files of that name, as libselinux reads them."""
+
+    tree: Tree
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        """In the order in which they are tried: plain names before patterns, and later lines first."""
+        names = [self._base + each for each in ("", ".homedirs", ".local")] if self._base else ANDROID_RULES
+        return sorted(self._lines(*names), key=lambda rule: bool(re.search(r"(?<!\\)[.^$?*+|\[({]", rule[0])))
+
+    def alias(self, path: str) -> str:
+        """The path whose label this one has. The machine's own substitutions come before the distribution's."""
+        for lines in self._substitutions:
+            source, result, *_ = next((each for each in lines if f"{path}/".startswith(f"{each[0]}/")), ["", ""])
+            path = (result.rstrip("/") + path.removeprefix(source)) or "/"
+        return path
+
+    @cached_property
+    def _substitutions(self) -> list[list[Rule]]:
+        return [self._lines(self._base + each) for each in (".subs", ".subs_dist") if self._base]
+
+    @cached_property
+    def _base(self) -> str:
+        policy = re.search(rb"(?m)^\s*SELINUXTYPE=(\S+)", self.tree.read_if_file("/etc/selinux/config") or b"")
+        return f"/etc/selinux/{policy[1].decode(errors='replace')}/contexts/files/file_contexts" if policy else ""
+
+    def _lines(self, *names: str) -> list[Rule]:
+        text = b"\n".join(self.tree.read_if_file(name) or b"" for name in names).decode(errors="replace")
+        lines = (line.split() for line in reversed(text.splitlines()))
+        return [words for words in lines if len(words) > 1 and not words[0].startswith("#")]
 
 
 def _look_up(rules: list[Rule], path: str, kind: str) -> str:

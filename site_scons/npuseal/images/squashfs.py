@@ -77,6 +77,7 @@ class Squashfs(Image):
                 REBUILD,
             )
         file.require_size(used)
+        self.end = used
         self._options = ("-comp", COMPRESSORS[compressor], "-b", str(block), "-mkfs-time", str(time))
         # Where something other than padding follows the file system.
         starts = [used, *range(used + -used % hash_tree.BLOCK, file.size, hash_tree.BLOCK)]

@@ -103,6 +103,8 @@ class Tree(ABC):
 
 
 class Image(Tree):
+    end = 0  # where it ends in its file, if it is a file system
+
     @property
     def lacks_verity(self) -> bool:
         """Whether a hash tree was asked for, and there is none yet."""
@@ -123,6 +125,18 @@ class Image(Tree):
 
 def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def staging_of(folder: str) -> str:
+    """Where a folder's next state is built, in an image that is itself a folder."""
+    parent, name = posixpath.split(folder)
+    return posixpath.join(parent, f".{name}.npuseal-tmp")
+
+
+def leftovers(tree: Tree, prefix: str) -> list[str]:
+    """What killed commands have left beside a prefix. It may hold versions that were pruned."""
+    folders = (prefix[:end] for end in range(1, len(prefix) + 1) if f"{prefix}/"[end] == "/")
+    return [path for path in map(staging_of, folders) if tree.is_folder(path)]
 
 
 def with_folders(tree: Tree, changes: Changes) -> dict[str, Change]:

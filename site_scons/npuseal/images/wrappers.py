@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import shutil
 import struct
 import tempfile
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import IO, Self, cast
 
 from npuseal.errors import InputError, RefusedError
-from npuseal.images.imagefile import CHUNK, REBUILD, Completed, ImageFile, replacing, run, said, write_sparsely
+from npuseal.images.imagefile import CHUNK, REBUILD, Completed, ImageFile, replacing, run, said
 from npuseal.images.tree import Changes, Entry, Image, Tree
 
 MAX_BYTES = 128 << 30  # unwrapped
@@ -107,14 +108,17 @@ class Wrapper(Image):
 class Compressed(Wrapper):
     def unwrap(self, inner: Path) -> None:
         if options := COMPRESSIONS[self._magic]:
-            result = run(options[0], "-dqfc", self.file.argument, image=self.file, stdout=inner, limit=MAX_BYTES)
+            result = run(
+                options[0], "-dqfc", "--sparse", self.file.argument, image=self.file, stdout=inner, limit=MAX_BYTES
+            )
             if result.returncode:
                 raise RefusedError(f"{self.shown} cannot be unpacked: {said(result)}", REBUILD)
             return
         try:
             with Path(self.file.argument).open("rb") as raw, self._codec(raw, "rb") as source, inner.open("wb") as out:
                 for chunk in _chunks(source):
-                    if write_sparsely(out, chunk) > MAX_BYTES:
+                    out.write(chunk) if chunk.strip(b"\0") else out.seek(len(chunk), os.SEEK_CUR)
+                    if out.tell() > MAX_BYTES:
                         break
                 size = out.truncate()
         except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:

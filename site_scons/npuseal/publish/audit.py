@@ -16,7 +16,7 @@ from npuseal.errors import BlockedError, NpusealError, RefusedError
 from npuseal.execution.context import ExecutionContext
 from npuseal.execution.modes import Runnable
 from npuseal.graph.model import Graph
-from npuseal.images.tree import Entry, Tree
+from npuseal.images.tree import Entry, Tree, leftovers
 from npuseal.nbg.contract import require_real_chip
 from npuseal.policy.driver import VERSION_UNKNOWN
 from npuseal.project import Project
@@ -164,6 +164,8 @@ class Auditor:
     def everything(self, record: Record) -> Findings:
         prefix = self.prefix
         found = Findings(problems := list(self._extras(prefix.folder, {RECORD, *record.graphs})))
+        detail = "a killed command left it; run that again"
+        problems += [Problem(kind="extra", path=path, detail=detail) for path in leftovers(prefix.tree, prefix.folder)]
         for graph, versions in record.graphs.items():
             problems += self._extras(prefix.path(graph), {"current", *versions.published})
             link = prefix.tree.find(path := prefix.path(graph, "current"))

@@ -99,7 +99,7 @@ def publish(
                 changed, found = publisher.publish(approved, target, allow_older=allow_older, accept=accept)
             graphs, prefix = (each.approval.graph for each in approved), publisher.prefix
             current = {graph: prefix.path(graph, prefix.versions(graph).current) for graph in graphs}
-            facts = _approval_facts(approved) | place.facts(image, is_changed=bool(changed))
+            facts = _approval_facts(approved) | place.facts(image)
             return Publication(facts, found, str(path), current, changed)
 
     if base is None:
@@ -146,14 +146,14 @@ def rollback(
         digest, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).rollback(
             graph, as_recorded=as_recorded
         )
-        return Rollback(place.facts(image, is_changed=True), found, digest)
+        return Rollback(place.facts(image), found, digest)
 
 
 def prune(project: Project, graphs: Sequence[str], place: Place, keep: int, trust_file: Path | None = None) -> Pruning:
     """Remove old versions of these graphs, or of all."""
     with place.open() as image:
         removed, found = Publisher(project, load_trust(project, trust_file), image, place.prefix).prune(graphs, keep)
-        return Pruning(place.facts(image, is_changed=bool(removed)), found, removed)
+        return Pruning(place.facts(image), found, removed)
 
 
 def new_image(project: Project, folder: Path, target: str) -> None:

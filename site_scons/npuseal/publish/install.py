@@ -15,7 +15,7 @@ from npuseal.errors import InputError, RefusedError
 from npuseal.execution.context import ExecutionContext
 from npuseal.findings import UNCHECKED_DRIVER
 from npuseal.images.labels import labelled
-from npuseal.images.tree import Change, Changes, Image, NewFile, NewLink, Removal, Tree
+from npuseal.images.tree import Change, Changes, Image, NewFile, NewLink, Removal, Tree, leftovers
 from npuseal.nbg.contract import require_real_chip
 from npuseal.project import Project
 from npuseal.publish import DEFAULT_PREFIX
@@ -251,6 +251,7 @@ class Publisher:
         for graph in current:  # or a write could follow a link out of the image
             if (entry := self.image.find(prefix.path(graph))) and entry.kind != "folder":
                 raise RefusedError(f"{prefix.path(graph)} in the image is not a folder", "Run `npuseal audit`.")
+        changes = {**changes, **dict.fromkeys(leftovers(self.image, prefix.folder), Removal())}
         if changes or record != (prefix.record() or record):
             logger.info("making %d changes under %s, and reading them back", len(changes), prefix.folder)
             self.image.commit(prefix.folder, labelled(self.image, {**changes, **prefix.record_change(record)}), accept)

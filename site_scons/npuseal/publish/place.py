@@ -23,7 +23,7 @@ class Place:
     def open(self, *, verity: bool = False) -> AbstractContextManager[Image]:
         return open_image(self.image, verity=verity, partition=self.partition, mounts=self.mounts)
 
-    def facts(self, image: Image, *, is_changed: bool = False) -> dict[str, str]:
+    def facts(self, image: Image) -> dict[str, str]:
         prefix = image.resolve(self.prefix)
         warnings = [
             f"/etc/fstab mounts something on {point}, which will hide {prefix}. Choose another --prefix, "
@@ -32,9 +32,6 @@ class Place:
         ]
         if image.label(posixpath.dirname(prefix)) is not None and image.label(prefix) is None:
             warnings.append(f"the image has SELinux labels, and {prefix} has none")
-        stems = (self.image.name, self.image.stem)
-        maps = (path for stem in stems if is_changed and (path := self.image.with_name(f"{stem}.bmap")).exists())
-        warnings += [f"{path} does not list the new blocks. Make it again, with `bmaptool create`." for path in maps]
         return image.facts() | ({"warning": "\n".join(warnings)} if warnings else {})
 
 

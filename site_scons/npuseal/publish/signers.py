@@ -1,7 +1,9 @@
 """Where a key is: in a file, in the environment, on a PKCS #11 token or in a cloud's key service."""
 
 import contextlib
+import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -13,6 +15,7 @@ from securesystemslib.signer import (  # type: ignore[attr-defined]
     GCPSigner,
     HSMSigner,
     Signer,
+    SSlibKey,
     VaultSigner,
 )
 
@@ -23,6 +26,7 @@ from npuseal.trust import keys
 
 AskSecret = Callable[[str], bytes]  # the passphrase or PIN of the key with this name
 
+AZURE_KEY = re.compile(r"(?i)azurekms://(?P<vault>[\w-]+)\.vault\.azure\.net/keys/(?P<key>[\w-]+)(?P<version>/\w+)?/?")
 # The extra that each of securesystemslib's schemes needs.
 EXTRAS = {
     "hsm": "npuseal[pkcs11]",
@@ -39,16 +43,18 @@ def signing_with(name: str, ask_secret: AskSecret) -> Iterator[Signer]:
     if not is_held_elsewhere(name):
         yield keys.parse_private(_content(name), name, lambda: ask_secret(name))
         return
+    ask_secret = functools.cache(ask_secret)
     with _explaining(name):
-        uri, public = _look_up(name)
+        uri, public = _look_up(name, ask_secret)
         yield Signer.from_priv_key_uri(uri, keys.verifier(public), lambda _: ask_secret(name).decode())
 
 
-def load_public(name: str) -> bytes:
+def load_public(name: str, ask_secret: AskSecret | None = None) -> bytes:
+    """Some tokens show even a public key only after a login."""
     if not is_held_elsewhere(name):
         return keys.parse_public(_content(name), name)
     with _explaining(name):
-        return _look_up(name)[1]
+        return _look_up(name, ask_secret)[1]
 
 
 def is_held_elsewhere(name: str) -> bool:
@@ -63,23 +69,37 @@ def _content(name: str) -> bytes:
     return os.fsencode(text.replace("\\n", "\n"))  # some CI services store a secret as one line
 
 
-def _look_up(name: str) -> tuple[str, bytes]:
+def _look_up(name: str, ask_secret: AskSecret | None) -> tuple[str, bytes]:
     """The key's full address, and its public half."""
     parts, rest = urlsplit(name), name.partition(":")[2]
     match parts.scheme:
         case "hsm":
             label = parse_qs(parts.query).get("label", [None])[0]
-            uri, key = HSMSigner.import_(int(parts.path) if parts.path else None, label)
+            ask_pin = (lambda _: ask_secret(name).decode()) if ask_secret else None
+            uri, key = HSMSigner.import_(int(parts.path) if parts.path else None, label, ask_pin)
         case "awskms":
             uri, key = AWSSigner.import_(rest)
         case "gcpkms":
             uri, key = GCPSigner.import_(rest)
         case "azurekms":
-            uri, key = AzureSigner.import_(parts.netloc.partition(".")[0], parts.path.split("/")[2])
+            uri, key = _from_azure(name)
         case _:
             uri, key = VaultSigner.import_(rest)
     public = key.keyval["public"]
     return uri, bytes.fromhex(public) if key.keytype == "ed25519" else keys.parse_public(public.encode(), name)
+
+
+def _from_azure(name: str) -> tuple[str, SSlibKey]:
+    """The library asks only the public cloud, and only for a key's newest version. It must not take another key."""
+    if not (parts := AZURE_KEY.fullmatch(name)):
+        raise InputError(
+            f"{name}: expected azurekms://VAULT.vault.azure.net/keys/NAME, perhaps with /VERSION",
+            "Managed HSMs and Azure's national clouds cannot be used.",
+        )
+    uri, key = AzureSigner.import_(parts["vault"], parts["key"])
+    if parts["version"] and not uri.lower().endswith(parts["version"].lower()):
+        raise InputError(f"{name}: only a key's newest version can be used, which is {uri}", "Trust that one.")
+    return uri, key
 
 
 @contextlib.contextmanager

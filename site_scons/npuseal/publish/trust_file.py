@@ -12,7 +12,7 @@ from pathlib import Path
 from npuseal import files
 from npuseal.errors import InputError, RefusedError
 from npuseal.project import Project
-from npuseal.publish.signers import is_held_elsewhere, load_public
+from npuseal.publish.signers import AskSecret, is_held_elsewhere, load_public
 from npuseal.schema import sha256, validate
 from npuseal.text import MAX_TEXT_BYTES, printable
 from npuseal.trust import keys
@@ -38,11 +38,17 @@ class Revoked:
     warning: str
 
 
-def add_key(project: Project, public_key: str, path: Path | None = None, threshold: int | None = None) -> ChangedKey:
+def add_key(
+    project: Project,
+    public_key: str,
+    path: Path | None = None,
+    threshold: int | None = None,
+    ask_secret: AskSecret | None = None,
+) -> ChangedKey:
     """Trust a public key, in the project's trust file unless `path` names another. The file is created if need be."""
     path = path or project.root / TRUST_FILE
     name = public_key if is_held_elsewhere(public_key) else Path(public_key).stem
-    key = Key.of(printable(name)[:200], load_public(public_key))
+    key = Key.of(printable(name)[:200], load_public(public_key, ask_secret))
 
     def change(trust: Trust) -> Trust:
         return trust.with_key(key).model_copy(update={"threshold": threshold or trust.threshold})

@@ -22,7 +22,7 @@ from npuseal.build.build import Build
 from npuseal.build.options import Options
 from npuseal.build.stages import stages_of
 from npuseal.build.step import Inputs, Step
-from npuseal.errors import InputError, NpusealError, to_npuseal_error
+from npuseal.errors import FAILURES, InputError, NpusealError, to_npuseal_error
 from npuseal.project import Project, files_under
 from npuseal.startup import tune_startup
 from npuseal.text import printable
@@ -46,7 +46,7 @@ def exiting() -> Iterator[None]:
     """For a mistake that is found while the SConstruct is read."""
     try:
         yield
-    except (NpusealError, OSError) as failure:
+    except FAILURES as failure:
         error = to_npuseal_error(failure)
         sys.stderr.write(printable(f"npuseal: {error.verdict}: {error}\n"))
         Script.Exit(error.exit_status)
@@ -127,7 +127,7 @@ class _Action:
     def __call__(self, target: object, source: object, env: object) -> None:  # noqa: ARG002
         try:
             summary = self._work()
-        except (NpusealError, OSError) as failure:
+        except FAILURES as failure:
             error = to_npuseal_error(failure)
             text = f"{error.verdict}: {error}"
             if self._bundle and self._bundle.exists():

@@ -24,6 +24,10 @@ PROFILE = DEFAULTS / "toolchains" / "profiles" / "linux-x86_64"
 # What runs during a build. Conan does not notice a changed file, so each build looks at these itself;
 # `npuseal doctor` has Conan check all the others.
 WATCHED = ("bin/*", "sbin/*", "lib/*.so*", "libexec/gcc/*/*/*", "include/tim/vx/*.h")
+SUPERSEDED = (
+    " A Debian mirror drops a package once it is superseded. If one was not found, set NPUSEAL_DEBIAN_MIRROR to "
+    "Debian's snapshot archive of 10 August 2025, which keeps them all."
+)
 
 
 class Tool(enum.StrEnum):
@@ -144,7 +148,7 @@ def _fetch(tool: Tool, lock: int) -> dict[str, Any]:
         f"{tool} could not be fetched; the reason is above",
         "The first build needs PyPI and conda-forge. It follows pip's settings and HTTPS_PROXY, and "
         "NPUSEAL_CONDA_CHANNEL names a mirror of conda-forge. It is safe to run the command again. "
-        "`npuseal tools restore` needs no network.",
+        "`npuseal tools restore` needs no network." + (SUPERSEDED if tool is Tool.FORMAT_TOOLS else ""),
     )
     cache = Cache(lock, failure)
     logger.info("exporting the recipe of %s", tool)
