@@ -35,7 +35,8 @@ def variant(context, members):
     """The library, with one edit to one of its fixed files."""
 
     def build(name, old, new):
-        text = (SOURCES / f"{name}.cc").read_text()
+        text = (SOURCES / f"{name}.cc").read_text().replace('#include "galcore.h"', (SOURCES / "galcore.h").read_text())
+        text = text.replace("#pragma once", "")
         assert old in text
 
         class Edited(ProgramBuilder):
@@ -145,7 +146,13 @@ def test_policy_refuses_a_watchdog_a_changed_table_and_a_callback_of_its_own(var
     ],
 )
 def test_policy_allows_just_the_probe_and_the_applications_callbacks(variant, old, new, rules):
-    found = failures(variant("library", old, new.replace("call_back_of", "reinterpret_cast<decltype(+*callbacks)>")))
+    found = failures(
+        variant(
+            "vx" if "/dev/" in old else "library",
+            old,
+            new.replace("call_back_of", "reinterpret_cast<decltype(+*callbacks)>"),
+        )
+    )
     assert rules <= found <= rules | {"call-sites"}
 
 

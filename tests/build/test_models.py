@@ -67,7 +67,7 @@ def test_a_change_to_an_onnx_models_external_data_builds_again(project):
 def test_a_float_model_needs_samples_and_is_built_again_when_they_change(project):
     model, samples = small_cnn()
     project.write("cnn.onnx", model.SerializeToString())
-    assert "calibrate=DATA.npz" in project.scons("model=cnn.onnx", status=2).stderr
+    assert "calibrate=DATA" in project.scons("model=cnn.onnx", status=2).stderr
     digests = set()
     for gain in (1, 2):
         np.savez(project / "samples.npz", image=samples * gain)

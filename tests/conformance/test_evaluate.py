@@ -3,10 +3,7 @@
 import contextlib
 import json
 import lzma
-import os
-import pty
 import shutil
-import subprocess
 import sys
 import tracemalloc
 
@@ -121,7 +118,8 @@ def test_the_figures_are_those_of_litert_against_the_sealed_runner(cubes):
     (output,) = found["outputs"]
     assert output["snr_db"] == pytest.approx(snr(wanted, chip), abs=1)
     assert output["top1_agreement"] == np.mean(wanted.argmax(1) == chip.argmax(1))
-    assert found["accuracy"] == {"output": "logits", "model": 0.75, "bundle": np.mean(chip.argmax(1) == labels)}
+    right = {"output": "logits", "model": 0.75, "bundle": np.mean(chip.argmax(1) == labels)}
+    assert found["accuracy"].items() >= (right | {"model_interval": [0.5313, 0.8881]}).items()
     assert [each["nodes"][0] for each in found["layers"]] == ["first", "second", "logits"]
     assert all((each["own_snr_db"] or 99) > 35 for each in found["layers"])  # a wrong layout would give about 0
     assert found["uncompared"] == sum(len(each["nodes"]) - 1 for each in found["layers"]) > 0  # the bands
@@ -217,16 +215,13 @@ def test_memory_grows_only_by_the_data(cubes):
     assert peaks[2] - peaks[1] < 16 * 50 * CODES.nbytes  # less than two of its tensors would take in float64
 
 
-def test_only_a_terminal_gets_a_progress_bar(cubes):
+def test_only_a_long_evaluation_says_how_far_it_is(cubes):
     np.savez(cubes / "d.npz", x=CODES)
-    assert cubes.npuseal(*ARGUMENTS, env={"FORCE_COLOR": "1"}).stderr == ""
-    screen, terminal = pty.openpty()
-    command, env = [sys.executable, "-m", "npuseal", *ARGUMENTS, "--json"], os.environ | cubes.env | {"TERM": "xterm"}
-    printed = subprocess.check_output(command, cwd=cubes.root, env=env, stderr=terminal, timeout=60)
-    os.close(terminal)
-    with os.fdopen(screen, "rb", buffering=0) as shown:
-        assert b"Evaluating" in shown.read(4096)
-    assert json.loads(printed)["samples"] == 20
+    assert cubes.npuseal(*ARGUMENTS).stderr == ""
+    impatient = "from npuseal import cli, progress; progress.FIRST_SECONDS = 0; cli.main()"
+    result = cubes.run(sys.executable, "-c", impatient, *ARGUMENTS, "--json")
+    assert "evaluation of b.tar: 0 s so far" in result.stderr
+    assert json.loads(result.stdout)["samples"] == 20
 
 
 @pytest.mark.parametrize(

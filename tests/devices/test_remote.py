@@ -396,7 +396,7 @@ def test_probe_and_preflight_read_the_tim_vx_and_the_driver(bench, project, buil
     (unknown,) = bench.execute(task).record["not_checked"]  # the bridge has vtables, but no version check
     assert "whether the driver loads" in unknown
 
-    for path in list(bench.board.root.glob("lib*/libOpenVX*")):
+    for path in [path for name in ("OpenVX", "NBG", "VIP") for path in bench.board.root.glob(f"lib*/lib{name}*")]:
         path.unlink()
     bench.board.write("lib64/libtim-vx.so", tim_vx_library(is_new=False))
     bench.board.write("vendor/lib/libOpenVX.so.1", driver_library(0x1000F))

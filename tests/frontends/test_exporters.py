@@ -275,12 +275,8 @@ def bound_for(name):
 
 
 def check_import(name, path, calibrate, inputs, expected):
-    if name.startswith("attention_mask"):
-        with pytest.raises(RefusedError, match=r"(?s)the constant '\w+'.*For a mask before a Softmax"):
-            import_model(path, "m", calibrate=calibrate)
-        return
     finding = {"detector_concat_scores": ("lost-output",), "qdq_last_output_float": ("guessed-range",)}.get(name, ())
-    graph = import_model(path, "m", calibrate=calibrate, accept=finding).graph
+    graph = import_model(path, "m", calibrate=calibrate, method="minmax", accept=finding).graph
     assert largest_error(graph, Oracle(graph), inputs, expected) <= bound_for(name)
     assert graph.source.accepted == finding
 
@@ -296,9 +292,18 @@ def test_a_model_is_imported_and_agrees_with_onnx_runtime(name, tmp_path):
 )
 def test_a_model_that_the_vendor_would_compile_wrongly_is_sealed_and_agrees(name, project):
     path, calibrate, inputs, expected = write(name, project.root)
-    project.scons(f"model={path}", *[f"calibrate={calibrate}"] * bool(calibrate))
+    project.scons(f"model={path}", *[f"calibrate={calibrate}", "method=minmax"] * bool(calibrate))
     with runtime.open(project.bundle(name), "strict", project=Project(project.root)) as session:
         assert largest_error(session.graph, session.run, inputs, expected) <= bound_for(name)
+
+
+def test_an_infinity_that_is_no_mask_is_named(tmp_path):
+    net = Net()
+    y = net.node("Relu", net.node("Add", net.input("x", (1, 2)), np.float32([0, -np.inf])))
+    onnx.save(net.model(net.node("Add", y, net.node("Mul", "x", np.float32([1, np.inf])))), path := tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", np.float32([[1, 2], [2, 1]]))
+    with pytest.raises(RefusedError, match=r"reaches infinity.*because of the constant"):
+        import_model(path, "m", calibrate=tmp_path / "x.npy", method="minmax")
 
 
 def test_a_convolution_that_is_too_wide_for_the_chip_is_refused_by_its_size(project):

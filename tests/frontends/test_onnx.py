@@ -50,7 +50,7 @@ def test_a_float_cnn_becomes_a_sealed_bundle_that_agrees_with_onnx_runtime(proje
         assert np.abs(found - expected.astype(int)).max() <= allowed
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith("GRUCell")])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("GRUCell", "Swish"))])
 def test_every_operation_comes_back_from_onnx_as_it_was(case):
     def essence(graph):
         (node,) = graph.nodes

@@ -25,9 +25,10 @@ from npuseal.frontends.onnx.rewrites import REWRITES
 from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.oracle import Oracle
 
-# Q is in every case. A Cast is taken only from bytes or to its own type, and ONNX has a case of neither.
-CLAIMED = sorted(op for op in {*SUPPORTED_OPS, *REWRITES} - {"QuantizeLinear", "Cast"} if "." not in op)
-ALL_DATA = {"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Concat", "MatMul"}
+# Q is in every case. A Cast is taken only from bytes or to its own type, and a Where only around a Softplus.
+# ONNX has no case of those.
+CLAIMED = sorted(op for op in {*SUPPORTED_OPS, *REWRITES} - {"QuantizeLinear", "Cast", "Where"} if "." not in op)
+ALL_DATA = {"Einsum", "Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Concat", "MatMul"}
 WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "PRelu"}
 TRAINING_RESULTS = {"Dropout", "LayerNormalization", "MaxPool"}  # nothing reads their outputs after the first
 RUNNABLE_OPSET = 23
@@ -38,6 +39,8 @@ CODES_IF_ROUNDED_ONCE, CODES_IF_ROUNDED_WITHIN = 1, 4
 REFUSALS = {
     "pool_.*dilations": "dilations: .* is not supported",
     "pool_3d|convtranspose_3d": r"expected \[N, C, W] or \[N, C, H, W]",
+    "^test_attention.*(past|cache|nonpad|padded|softcap|qk_|bool|window|mask4d|fully)": "Attention",
+    "^test_einsum": "Einsum",
     "select_last_index": "select_last_index: expected 0",
     "training": "only as it is after training",
     "clip_min_greater_than_max": "expected at most max",
@@ -64,6 +67,10 @@ def cases():
         is_tensors = all(isinstance(each, np.ndarray | np.generic) for each in (*inputs, *outputs))
         if "expanded" not in case.name and is_tensors and inputs[0].size:
             (node,) = case.model.graph.node
+            if node.op_type == "Einsum":  # its cases are in float64
+                for each in (*case.model.graph.input, *case.model.graph.output):
+                    each.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+                case.data_sets[0] = inputs, _ = [[*map(np.float32, each)] for each in (inputs, outputs)]
             if inputs[0].dtype == np.float32 or node.op_type.startswith("QLinear"):
                 found[node.op_type].append(case)
     return found
@@ -147,7 +154,7 @@ def check_import(case, folder):
     imported = import_model(path, "m", accept=ACCEPTED)
     if is_rounded_within := any("had no scale" in note for note in imported.notes):
         np.savez(folder / "data.npz", **{name: np.atleast_1d(arrays[name])[None] for name in data})
-        imported = import_model(path, "m", calibrate=folder / "data.npz", accept=ACCEPTED)
+        imported = import_model(path, "m", calibrate=folder / "data.npz", method="minmax", accept=ACCEPTED)
     graph = imported.graph
     codes = {
         x.name: (x.quantise(arrays[x.name]) if arrays[x.name].dtype == np.float32 else arrays[x.name]).reshape(x.shape)

@@ -235,6 +235,7 @@ CASES = {
     "PADV2": lambda net: simple(net, "PADV2", PADDED["result"], [*PADDED["settings"], net.constant([1])]),
     "MIRROR_PAD": partial(simple, kind="MIRROR_PAD", mode=0, **PADDED),
     "TILE": partial(simple, kind="TILE", result=(2, 9, 8, 12), settings=[[2, 1, 1, 3]]),
+    "REVERSE_V2": partial(simple, kind="REVERSE_V2", settings=[[2]]),
     "GATHER": partial(simple, kind="GATHER", result=(1, 3, 8, 4), settings=[[7, 0, 7]], axis=1),
     "PACK": pack,
     "UNPACK": unpack,
@@ -391,7 +392,7 @@ def one_scale_for_each_row(net):
 # In conv and dense the tensors are the input, the weights, and then the output and bias or the bias and output.
 OPTIONS = "graph.operators.0.builtinOptions"
 REFUSED = [
-    (partial(simple, kind="LOG_SOFTMAX"), None, ""),
+    (partial(simple, kind="ZEROS_LIKE"), None, ""),
     (partial(simple, kind="RELU"), setting("model.operatorCodes.0.builtinCode", 9999), ""),
     (partial(simple, kind="Add"), setting("model.operatorCodes.0.customCode", "ADD"), "custom operator"),
     (partial(simple, kind="SOFTMAX", beta=2), None, "expected beta 1, found 2"),
@@ -409,7 +410,6 @@ REFUSED = [
     (conv, setting(f"{OPTIONS}.padding", 2), "SAME or VALID"),
     (conv, setting("graph.tensors.0.shape", [1, 9, 8, 3]), "do not fit the channels"),
     (conv, setting("graph.tensors.0.type", schema.TensorType.INT16), "found int16"),
-    (conv, setting("graph.tensors.0.type", schema.TensorType.FLOAT32), "hybrid"),
     (conv, setting("graph.tensors.0.quantization", None), "positive scale"),
     (conv, setting("graph.tensors.0.quantization.zeroPoint", [128]), "outside the range"),
     (conv, setting("graph.tensors.1.quantization.zeroPoint", [1]), "zero point 0"),
@@ -433,10 +433,10 @@ def test_an_unsupported_operator_becomes_one_node_with_the_reason(build, change,
 def test_the_neighbours_of_an_unsupported_operator_are_translated():
     net = TfliteNet()
     a = net.op("RELU", [net.input(IMAGE)], net.tensor(IMAGE, name="a"))
-    b = net.op("LOG_SOFTMAX", [a], net.tensor(IMAGE, 1 / 16, 127, name="b"))
+    b = net.op("COS", [a], net.tensor(IMAGE, name="b"))
     data = net.file(conv(net, b, name="y"))
     model, values = translated(data), litert(data, random_inputs(data), every_tensor=True)
-    assert refusals(model) == [("LOG_SOFTMAX", "")]
+    assert refusals(model) == [("COS", "")]
     part = onnx.utils.Extractor(model).extract_model(["b"], ["y"])
     assert_close(run(part, {"b": values["b"]})[0], values["y"])
 

@@ -42,7 +42,7 @@ def test_a_parameter_sets_the_shape_and_outputs_are_inferred():
         ("inputs: [x]", "inputs: [x, y]", r":6: nodes\[0\]: a cycle: y -> y"),
         ("    inputs: [x]", "\tinputs: [x]", r":7: not valid YAML(.|\n)*not tabs"),
         ("y: {dtype", "y: {shape: [400], dtype", r":9: nodes\[0\].outputs.y.shape: Erf 'y': expected \[481\]"),
-        ("y: {dtype: uint8", "y: {dtype: int16", r"expected all uint8, all int8 or all float16"),
+        ("y: {dtype: uint8", "y: {dtype: int16", "int16 needs a position"),
         ("y: {dtype", "x: {dtype", r":9: nodes\[0\].outputs.x: a tensor of this name is already defined"),
         ("nodes:", "  z: {dtype: float16, shape: [1]}\nnodes:", r":5: inputs.z: nothing uses this tensor"),
         ("outputs: [y]", "outputs: [y, x]", r":10: outputs: expected each to be a node's output"),

@@ -62,7 +62,7 @@ def test_a_graph_comes_back_from_its_folder_and_from_storage(graph, tmp_path):
         (lambda b: b.input("z", [], CODES), "one or more axes"),
         (lambda b: b.input("z", [1] * 7, CODES), "over the limits of 6 axes"),
         (lambda b: b.input("z", [1], Encoding(dtype="int8", scales=[1.0], axis=0)), "an axis of a constant"),
-        (lambda b: b.input("z", [1], Encoding(dtype="int8", scales=[1.0], position=3)), "only a contract's"),
+        (lambda b: b.input("z", [1], Encoding(dtype="int8", scales=[1.0], position=3)), "no other type takes one"),
         (lambda b: b.constant("c", np.float32([1]), CODES), "expected codes of uint8, found float32"),
         (lambda b: b.constant("c", np.float16([np.inf]), Encoding(dtype="float16")), "expected finite numbers"),
         (lambda b: b.node("Add", [None, "x"], {"y": CODES}), "expected A, B, found 1 inputs"),

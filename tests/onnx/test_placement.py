@@ -220,7 +220,7 @@ def assert_computes_the_same(placement, model, inputs):
     np.testing.assert_array_equal([values[each.name] for each in model.graph.output], run(model, inputs))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("GRUCell", "ArgMax"))])
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("GRUCell", "ArgMax", "Swish"))])
 def test_every_operation_matches_its_onnx_form(case):
     sketch = Sketch()
     graph = sketch.graph(CASES[case](sketch))

@@ -12,7 +12,10 @@ from models import Net, imported, run, small_cnn
 from npuseal.bundle.seal import open_bundle
 from npuseal.conformance.probes import Prober
 from npuseal.errors import RefusedError
+from npuseal.frontends.onnx.part import take_part
+from npuseal.frontends.onnx.source import OnnxModel
 from npuseal.graph.oracle import Oracle
+from npuseal.quantise.search import Search
 from projects import stages_run
 from sketches import prober
 from tflite_files import small_classifier
@@ -47,6 +50,15 @@ def decibels(model, graph):
 
 def searched(model, **options):
     return imported(model, samples={"x": SMOOTH[:40]}, method="search", accept=["lost-output"], **options)
+
+
+def test_one_sample_is_not_clipped_because_its_errors_happen_to_cancel(context):
+    net, x = Net(), np.float32([[[1, 2, 2], [3, 4, 1]], [[1, 5, 5], [6, 8, 2]]])
+    model = net.model(net.node("LpNormalization", net.input("x", x.shape), axis=0))
+    graph = take_part(OnnxModel(model, "m.onnx"), "m").graph
+    search = Search(graph, [{"x": x}], [{"x": x}], prober(context))
+    (sums,) = (node.outputs[0] for node in graph.nodes if node.op == "ReduceSum")
+    assert search.narrow[sums].scale * 255 > 0.8 * (4**2 + 8**2)
 
 
 def test_it_widens_the_layers_that_need_it_within_the_budget(context):

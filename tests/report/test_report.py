@@ -288,7 +288,7 @@ def test_the_charts_show_each_layer_to_scale_and_fit_a_phone(project, tab, block
     assert "nothing ran on the simulator or on hardware" in tab.text("#losses")
     assert "Grounds: on the simulator" in tab.text("#approval")
 
-    engines = tab.evaluate("[...document.querySelectorAll('#cycles rect')].map(e => e.getAttribute('class'))")
+    engines = tab.evaluate("[...document.querySelectorAll('#cycles rect')].map(e => e.classList[0])")
     assert engines == [each["engine"] for each in layers]
     heights, cycles = np.array([box["height"] for box in boxes("#cycles rect")]), [each["cycles"] for each in layers]
     assert heights / heights.max() == pytest.approx(np.divide(cycles, max(cycles)), abs=0.01)

@@ -15,7 +15,9 @@ POOLED = 1 << 16  # values of each tensor, over all samples, that a percentile i
 MARGIN = math.exp(-7)  # of a saturating result's range: a quarter of a code
 UNBOUNDED = 1e30
 GRID = 257  # values that are tried of an operand, when only its range is known
-MASK_ADVICE = "No encoding holds that beside ordinary values. For a mask before a Softmax, use about -20."
+MASK_ADVICE = (
+    "No encoding holds that beside ordinary values. A mask should be a constant that is added just before its Softmax."
+)
 
 
 def observed_ranges(

@@ -41,7 +41,8 @@ HARMFUL = 10 ** (-25 / 10)  # an input or output is widened only if 8 bits there
 RUINOUS = 10 ** (-18 / 10)  # a single cost that justifies the shaders, for float16 or for per-channel weights
 HEADROOM = 1.5  # of a 16-bit range, beyond what the samples reached
 FIRST_SHARE, MAX_CHOICES = 1 / 4, 6  # of the budget beyond the 8-bit graph
-WEIGHED_WORK = 1e10  # multiplications, over all the samples that are weighed; but there are at least 24
+WEIGHED_WORK = 1e10  # multiplications, over all the samples that are weighed
+LEAST_WEIGHED = 24  # fewer samples are weighed again with other random signs, under which errors cancel otherwise
 
 
 class Chip(Protocol):
@@ -74,7 +75,7 @@ class Search:
         self.factors = importance(graph, spreads)
         self.ranges = useful_ranges(graph, {name: spreads[name].range for name in free})
         work = sum(operation_of(n).cost(graph.by_name[n.outputs[0]], *graph.operands(n)) for n in graph.nodes)
-        few = min(len(samples), max(24, min(int(WEIGHED_WORK / work), 200)))
+        few = max(LEAST_WEIGHED, min(len(samples), int(WEIGHED_WORK / work), 200))
         weighed = [samples[index * len(samples) // few] for index in range(few)]
         self.sensitivities, self._channels = weigh_tensors(graph, weighed, self.factors, self.ranges)
         self.narrow: dict[str, Encoding] = {}  # for each group that is free

@@ -48,6 +48,7 @@ REWRITES: dict[str, list[Rewrite]] = {
     "Resize": [codes.move_reals, resizing.nearest, resizing.linear, resizing.as_products],
     "ScatterND": [layout.scatter_as_concat, layout.scatter_as_gather],
     "Slice": [*MOVES, layout.forward_slice],
+    "Softmax": [products.finite_mask],
     "SpaceToDepth": [*MOVES, layout.plain_blocks],
     "Split": [layout.split_as_slices, codes.move_reals],
     "Where": [normalising.guarded_softplus],

@@ -30,7 +30,8 @@ def log_softmax(op: Writer, node: ir.Node) -> Replacement:
 
 def lp_normalisation(op: Writer, node: ir.Node) -> Replacement:
     attributes, x = attributes_of(node), node.inputs[0]
-    return op.Div(x, op.write(f"ReduceL{attributes.get('p', 2)}", x, np.array([attributes.get("axis", -1)])))
+    norm = op.write(f"ReduceL{attributes.get('p', 2)}", x, np.array([attributes.get("axis", -1)]))
+    return op.Div(x, op.Max(norm, np.array(1e-20, np.float32)))  # zeros stay zeros
 
 
 def guarded_softplus(op: Writer, node: ir.Node) -> Replacement:

@@ -6,9 +6,20 @@ import numpy as np
 import onnx_ir as ir
 
 from npuseal.frontends.onnx.rewrites.writer import Replacement, Writer
-from npuseal.frontends.onnx.values import Value, attributes_of, dtype_of, input_at, is_used, reals_of, shape_of
+from npuseal.frontends.onnx.values import (
+    Value,
+    attributes_of,
+    dtype_of,
+    input_at,
+    is_used,
+    producer_of,
+    reals_of,
+    shape_of,
+)
 
 SPARE = "αβγδεζηθ"  # for the axes that an ellipsis stands for
+
+MASKED, FAR_BELOW = -1e4, 16  # exporters hide a score with the first, or less; e to the minus second is no code
 
 
 def einsum(op: Writer, node: ir.Node) -> Replacement:
@@ -58,6 +69,7 @@ def attention(op: Writer, node: ir.Node) -> Replacement:
     """With no cache, and with nothing read of it but its result."""
     attributes, mask, shapes = attributes_of(node), input_at(node, 3), [shape_of(x) or () for x in node.inputs[:3]]
     has_more = any(node.inputs[4:]) or any(map(is_used, node.outputs[1:])) or attributes.get("softcap")
+    has_more = has_more or any(value >= 0 for key, value in attributes.items() if key.endswith("window_size"))
     if has_more or not all(shapes) or (mask and dtype_of(mask) != "float32"):
         return None
     operands, is_flat = list(node.inputs[:3]), len(shapes[0]) == 3
@@ -75,3 +87,17 @@ def attention(op: Writer, node: ir.Node) -> Replacement:
         scores = op.Add(scores, np.where(np.tri(steps, shapes[1][2]), 0, -np.inf).astype(np.float32))
     result = op.MatMul(op.Softmax(scores, axis=-1), values)
     return op.reshape(op.Transpose(result, perm=[0, 2, 1, 3]), (batch, steps, -1)) if is_flat else result
+
+
+def finite_mask(op: Writer, node: ir.Node) -> Replacement:
+    """No encoding holds a mask's -inf. A score that lies well below the least of its row is hidden just as well."""
+    if not (add := producer_of(node.inputs[0], "Add")):
+        return None
+    axis = attributes_of(node).get("axis", -1)
+    for scores, constant in (add.inputs, add.inputs[::-1]):
+        if (mask := reals_of(constant)) is not None and (is_hidden := mask <= MASKED).any():
+            floor = op.Sub(op.ReduceMin(scores, np.array([axis])), np.array(FAR_BELOW, np.float32))
+            offsets = np.where(is_hidden, 0, mask).astype(np.float32)
+            shown = op.Mul(op.Add(scores, offsets) if offsets.any() else scores, np.float32(~is_hidden))
+            return op.Softmax(op.Add(shown, op.Mul(floor, np.float32(is_hidden))), axis=axis)
+    return None
