@@ -61,6 +61,13 @@ def saturated_then_scaled(s):
     return s.node("Add", s.node("Mul", x, s.constant(1, 4, 1, 1)), s.constant(1, 4, 1, 1))
 
 
+def detectors_head(s):
+    x = s.input(1, 8, 4, 4)
+    boxes = s.node("Conv", x, s.constant(16, 8, 1, 1))
+    both = s.node("Concat", boxes, s.node("Conv", x, s.constant(1, 8, 1, 1), like=boxes), axis=1, like=boxes)
+    return s.node("Tanh", s.node("Reshape", both, shape=[1, 17, 16], like=boxes))
+
+
 def residual(s):
     x = s.node("Conv", s.input(1, 4, 12, 14), s.constant(8, 4, 1, 1))
     y = s.node("Add", s.node("Conv", x, s.constant(8, 8, 3, 3), pads=[1] * 4), x)
@@ -86,6 +93,7 @@ SHOWN_BY = {
     "gathers_last_axis": [CASES["Gather-last"]],
     "pads_channels": [padded_residual],
     "is_view": [shuffled_halves, reshaped_into_concat, delay_line],
+    "is_joined": [detectors_head],
     "is_piece": [reshaped_piece, reshaped_slice],
 }
 ONLY_IN_WHOLE_MODELS = {"pads_channels", "is_piece"}

@@ -172,3 +172,22 @@ def test_each_pass_is_logged(caplog):
     with caplog.at_level(logging.INFO, "npuseal"):
         run_passes(sketch.graph(residual(sketch, sketch.input(1, 5, 6, 4))))
     assert "sketch: cancel_transposes: 8 nodes to 6" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("pad", "ops"),
+    [
+        ({"pads": [0, 0, 1, 0, 0, 0, 1, 1]}, ["Conv"]),
+        ({"pads": [0, 0, 1, 2, 0, 0, 1, 1]}, ["Pad", "Conv"]),  # with the Conv's own, as large as its window
+        ({"pads": [1, 0, 1, 0, 0, 0, 1, 1]}, ["Pad", "Conv"]),
+        ({"pads": [0, 0, 1, 0, 0, 0, 1, 1], "constant_value": 1.0}, ["Pad", "Conv"]),
+        ({"pads": [0, 0, 1, 0, 0, 0, 1, 1], "mode": "edge"}, ["Pad", "Conv"]),
+    ],
+)
+def test_a_convolution_takes_over_the_zeros_of_a_pad(pad, ops):
+    s = Sketch()
+    padded = s.node("Pad", x := s.input(1, 3, 6, 7), like=x, **pad)
+    graph = s.graph(s.node("Conv", padded, s.constant(4, 3, 3, 3), pads=[0, 1, 1, 0], strides=[2, 1]))
+    passed, frame = run_passes(graph), np.random.default_rng(0).bytes(graph.frame_bytes(graph.inputs))
+    assert [node.op for node in passed.nodes] == ops
+    assert Oracle(passed).stream(frame) == Oracle(graph).stream(frame)

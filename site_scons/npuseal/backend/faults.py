@@ -116,3 +116,9 @@ def is_view(writer: Step | None) -> bool:
 def is_piece(writer: Step | None) -> bool:
     """A Reshape of what a Slice or Split wrote is wrong."""
     return writer is not None and writer.kernel in {kernels.strided_slice.name, kernels.split.name}
+
+
+@fault("It is copied first")
+def is_joined(writer: Step | None) -> bool:
+    """An activation or a Concat is wrong, or crashes, on a Reshape of what a Concat wrote, as in a YOLO's head."""
+    return writer is not None and writer.kernel == kernels.concat.name

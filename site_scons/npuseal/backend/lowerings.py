@@ -77,7 +77,7 @@ def _softmax(op: activations.Softmax, plan: PlanBuilder, outputs: list[Tensor], 
 
 @lowering.register
 def _reshape(_: layout.Reshape, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    _add_reshape(plan, x, outputs[0])
+    _add_reshape(plan, _copied(plan, x) if faults.is_joined(plan.writer(x)) else x, outputs[0])
 
 
 @lowering.register

@@ -15,8 +15,8 @@ class Timeouts(NamedTuple):
 
 
 def is_large(graph: Graph) -> bool:
-    """Whether a frame takes the simulator several seconds."""
-    return work_of(graph) > 30_000_000
+    """Whether a frame takes the simulator about a second, or more."""
+    return work_of(graph) > 10_000_000
 
 
 def work_of(graph: Graph) -> int:

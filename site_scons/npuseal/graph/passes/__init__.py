@@ -10,6 +10,7 @@ from npuseal.graph.passes.activations import remove_redundant_activations
 from npuseal.graph.passes.axes import fold_axes
 from npuseal.graph.passes.biases import add_zero_biases
 from npuseal.graph.passes.ceilings import lift_channels_to_their_ceilings, move_ceilings_into_ranges
+from npuseal.graph.passes.pads import fold_pads
 from npuseal.graph.passes.reshapes import merge_reshapes
 from npuseal.graph.passes.transposed_convolutions import expand_transposed_convolutions
 from npuseal.graph.passes.transposes import cancel_transposes, fold_transposes_into_weights
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     merge_reshapes,  # a Reshape that does nothing would keep two Transposes apart
     cancel_transposes,
     fold_transposes_into_weights,
+    fold_pads,
     move_ceilings_into_ranges,
     lift_channels_to_their_ceilings,
     fold_axes,
@@ -33,7 +35,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 
 def tidy(graph: Graph) -> Graph:
     """Those passes that bring layers together, for a graph that has yet to be quantised."""
-    return merge_reshapes(cancel_transposes(merge_reshapes(expand_transposed_convolutions(graph))))
+    return fold_pads(merge_reshapes(cancel_transposes(merge_reshapes(expand_transposed_convolutions(graph)))))
 
 
 def run_passes(graph: Graph) -> Graph:
