@@ -433,10 +433,10 @@ def test_an_unsupported_operator_becomes_one_node_with_the_reason(build, change,
 def test_the_neighbours_of_an_unsupported_operator_are_translated():
     net = TfliteNet()
     a = net.op("RELU", [net.input(IMAGE)], net.tensor(IMAGE, name="a"))
-    b = net.op("BROADCAST_TO", [a, list(IMAGE)], net.tensor(IMAGE, name="b"))
+    b = net.op("MATRIX_SET_DIAG", [a, net.constant((*IMAGE[:2], min(IMAGE[2:])))], net.tensor(IMAGE, name="b"))
     data = net.file(conv(net, b, name="y"))
     model, values = translated(data), litert(data, random_inputs(data), every_tensor=True)
-    assert refusals(model) == [("BROADCAST_TO", "")]
+    assert refusals(model) == [("MATRIX_SET_DIAG", "")]
     part = onnx.utils.Extractor(model).extract_model(["b"], ["y"])
     assert_close(run(part, {"b": values["b"]})[0], values["y"])
 
