@@ -68,6 +68,11 @@ def detectors_head(s):
     return s.node("Tanh", s.node("Reshape", both, shape=[1, 17, 16], like=boxes))
 
 
+def turned_product(s):
+    x = s.input(2, 32, 96)
+    return s.node("MatMul", s.node("Transpose", x, perm=[0, 2, 1], like=x), s.input(2, 32, 96, scale=0.0545))
+
+
 def residual(s):
     x = s.node("Conv", s.input(1, 4, 12, 14), s.constant(8, 4, 1, 1))
     y = s.node("Add", s.node("Conv", x, s.constant(8, 8, 3, 3), pads=[1] * 4), x)
@@ -94,6 +99,7 @@ SHOWN_BY = {
     "pads_channels": [padded_residual],
     "is_view": [shuffled_halves, reshaped_into_concat, delay_line],
     "is_joined": [detectors_head],
+    "feeds_matmul": [turned_product],
     "is_piece": [reshaped_piece, reshaped_slice],
 }
 ONLY_IN_WHOLE_MODELS = {"pads_channels", "is_piece"}

@@ -19,6 +19,7 @@ from npuseal.graph.validate import check_tensor
 NOISE = 1e-7  # of a code: far more than float64's rounding, and far less than what one weight contributes
 SAMPLES = 256  # of each operand, at least
 MAX_TRIALS = 16
+LARGE = 1 << 22  # values
 
 
 class _MismatchError(Exception):
@@ -67,10 +68,16 @@ class _Checker:
     def check(self, node: Node) -> None:
         operation, steps, operands = operation_of(node), self.steps[node.name], self.graph.select(node.inputs)
         variables, outputs = [each for each in operands if not each.is_constant], self.graph.select(node.outputs)
-        given = {each.name: each.dequantise(each.codes) for each in operands if each.is_constant}
-        read = {index: self.tensors[index] for step in steps for index in step.inputs}
-        constants = {index: self.dequantised(each, given) for index, each in read.items() if each.is_constant}
-        for sample in self.samples(variables):
+        read = {
+            index: self.tensors[index] for step in steps for index in step.inputs if self.tensors[index].is_constant
+        }
+        are_same = all(each == self.graph.by_name.get(each.name) for each in read.values())
+        # Where the bytes are equal, no weight needs showing, and float64 would take more memory than the bundle has.
+        is_light = are_same and len(steps) == 1 and any(each.size > LARGE for each in read.values())
+        given = {x.name: _light(x) if is_light else x.dequantise(x.codes) for x in operands if x.is_constant}
+        constants = {index: self.dequantised(each, given) for index, each in read.items()}
+        for drawn in self.samples(variables):
+            sample = {name: reals.astype(np.float32) for name, reals in drawn.items()} if is_light else drawn
             expected = operation.results([(given | sample).get(name) for name in node.inputs])
             values = constants | {self.indexes[name]: reals for name, reals in sample.items()}
             for rounds in (False, True) if len(steps) > 1 else (False,):
@@ -111,6 +118,11 @@ class _Checker:
         limits = np.iinfo(tensor.dtype)
         codes = self.random.integers(limits.min, limits.max, tensor.shape)
         return np.asarray(codes + (codes >= tensor.zero_point))
+
+
+def _light(constant: Tensor) -> Array:
+    """Both sides get the same array, and compute alike if the step is right, so its encoding does not matter."""
+    return np.multiply(constant.codes, 2.0**-12, dtype=np.float32)
 
 
 def _agrees(tensor: Tensor, ideal: Array, found: Array, *, is_rounded: bool) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from npuseal.backend import kernels
 from npuseal.backend.plan import Step
-from npuseal.graph.model import Tensor
+from npuseal.graph.model import Node, Tensor
 from npuseal.graph.ops.resampling import Pad
 from npuseal.graph.ops.windows import Conv
 
@@ -116,6 +116,12 @@ def is_view(writer: Step | None) -> bool:
 def is_piece(writer: Step | None) -> bool:
     """A Reshape of what a Slice or Split wrote is wrong."""
     return writer is not None and writer.kernel in {kernels.strided_slice.name, kernels.split.name}
+
+
+@fault("Its result is copied")
+def feeds_matmul(y: Tensor, readers: Sequence[Node]) -> bool:
+    """A Transpose is merged into the MatMul that it gives a first operand, whose shader then rounds more coarsely."""
+    return any(each.op == "MatMul" and each.inputs[0] == y.name for each in readers)
 
 
 @fault("It is copied first")

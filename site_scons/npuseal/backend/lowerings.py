@@ -82,8 +82,11 @@ def _reshape(_: layout.Reshape, plan: PlanBuilder, outputs: list[Tensor], x: Ten
 
 @lowering.register
 def _transpose(op: layout.Transpose, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    rank = len(x.shape)
-    plan.add(kernels.transpose, [x], outputs, perm=vendor_order([vendor_axis(axis, rank) for axis in op.order(rank)]))
+    rank, (y,) = len(x.shape), outputs
+    result = plan.temporary(y, y.shape) if faults.feeds_matmul(y, plan.graph.consumers[y.name]) else y
+    plan.add(kernels.transpose, [x], [result], perm=vendor_order([vendor_axis(axis, rank) for axis in op.order(rank)]))
+    if result is not y:
+        plan.add(kernels.kernel_named("LeakyRelu"), [result], outputs, alpha=1.0)
 
 
 @lowering.register

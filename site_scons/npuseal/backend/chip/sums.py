@@ -9,6 +9,8 @@ from npuseal.graph.ops.base import Operation
 from npuseal.graph.ops.matrices import Gemm
 from npuseal.graph.ops.windows import AveragePool, Conv, GlobalAveragePool
 
+PIECE = 1 << 21  # weights
+
 
 def offset(tensor: Tensor) -> int:
     """The vendor computes int8 as uint8, with every code so much higher."""
@@ -27,9 +29,12 @@ def centred(codes: Array, tensor: Tensor, dtype: type = np.float64) -> Array:
 
 def weighted(operation: Operation, x: Tensor, weights: Tensor) -> Callable[[Array], Array]:
     """For a Conv, Gemm or MatMul with constant weights. The output's channel is the last axis of the result."""
-    filters = centred(weights.codes, weights)
-    if not isinstance(operation, Conv) and not (isinstance(operation, Gemm) and operation.transB):
-        filters = filters.T
+    is_turned = not isinstance(operation, Conv) and not (isinstance(operation, Gemm) and operation.transB)
+    rows = weights.codes.T if is_turned else weights.codes
+    if weights.size > PIECE and not isinstance(operation, Conv):  # as floats, it would outweigh its bundle
+        pieces = np.array_split(rows, min(len(rows), weights.size // PIECE + 1))
+        return lambda codes: np.concatenate([centred(codes, x) @ centred(each, weights).T for each in pieces], -1)
+    filters = centred(rows, weights)
     # float32 is faster, and exact while no partial sum can reach 2**24.
     dtype = np.float32 if 2**x.bits * np.abs(filters).reshape(len(filters), -1).sum(1).max() < 2**24 else np.float64
     filters = filters.astype(dtype)
