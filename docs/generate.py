@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 import npuseal
-from npuseal.backend.chip.rules import RULES as ARITHMETIC_RULES
-from npuseal.backend.faults import FAULTS
 from npuseal.findings import FINDINGS
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import Operation
@@ -83,36 +81,10 @@ def operations() -> str:
         for name, each in sorted(OPERATIONS.items())
     )
     introduction = """\
-Names, attributes and axis order are ONNX's. A node's inputs and output are all `uint8`, all `int8` or all `float16`.
-A bias is `int32`, with the input's scale times the weights' and zero point 0; for `float16` it is `float32`.
-Per-channel weights work, but on some chips they take the vendor's compiler many seconds for each layer.
-The vendor's optimiser refuses a few valid graphs, such as some with a Slice after a Transpose; the build then fails.
-
-Every operation is tested on the simulator. You can [add one](architecture.md#adding-an-operation)."""
-    return page(
-        "Operations",
-        introduction,
-        table(["Operation", "Inputs", "Attributes", "Notes"], rows),
-        "## The vendor's faults",
-        "The vendor's compiler gets some valid graphs wrong. This is what npuseal does about each.",
-        table(["Fault", "Way round"], ([" ".join(each.symptom.split()), each.way_round] for each in FAULTS.values())),
-    )
-
-
-def arithmetic_rules() -> str:
-    rows = (
-        [
-            f"`{name}`",
-            ", ".join(sorted(each.__name__ for each in rule.ops)),
-            " ".join((rule.prepare.__doc__ or "").split()),
-        ]
-        for name, rule in ARITHMETIC_RULES.items()
-    )
-    introduction = """\
-Each is one way in which [a chip computes](checks.md#what-is-modelled) a node, and begins with its engine's name. A rule
-is within 1 code of the ideal result unless its row says otherwise. Two more names occur: `moved`, for a node that only
-chooses among its operands' codes, and `unmodelled`, for a node with no rule."""
-    return page("Arithmetic rules", introduction, table(["Rule", "For", "Computes"], rows))
+Names, attributes and axis order are ONNX's. A node's inputs and output have one type, unless its row says otherwise. A bias is
+`int32`, with the input's scale times the weights'; for `float16` it is `float32`. npuseal goes round
+[the vendor's known faults](../site_scons/npuseal/backend/faults.py), and you can [add an operation](architecture.md#adding-an-operation)."""
+    return page("Operations", introduction, table(["Operation", "Inputs", "Attributes", "Notes"], rows))
 
 
 def public_api() -> Iterator[tuple[str, object]]:
@@ -183,7 +155,6 @@ PAGES = {
     "checks.md": findings,
     "policy.md": rules,
     "operations.md": operations,
-    "arithmetic-rules.md": arithmetic_rules,
     "python.md": python,
 }
 

@@ -31,9 +31,9 @@ def test_the_commands_work_and_print_what_is_shown(tmp_path, page):
 @pytest.mark.slow
 def test_the_walk_through_adds_an_operation_with_one_file(tmp_path):
     checkout, page = Folder.checkout(tmp_path / "npuseal"), "docs/architecture.md"
-    checkout.write("site_scons/npuseal/graph/ops/mish.py", blocks(page, "python")[0])
-    checkout.write("graphs/mish/graph.yaml.j2", blocks(page, "yaml")[0])
-    assert "Sealed dist/mish-sim.tar" in checkout.scons("graph=mish").stdout
+    checkout.write("site_scons/npuseal/graph/ops/sin.py", blocks(page, "python")[0])
+    checkout.write("graphs/sin/graph.yaml.j2", blocks(page, "yaml")[0])
+    assert "Sealed dist/sin-sim.tar" in checkout.scons("graph=sin").stdout
 
 
 def test_the_example_graph_is_erf_mask():
@@ -51,6 +51,14 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in (REPOSITORY / "docs").glob("*.md") if page.name not in PAGES[0].read_text()] == []
+
+
+def test_the_readme_groups_the_commands_as_the_help_does(project):
+    tasks = re.findall(r"(?m)^\| ([\w ]+) \| (`.*`) \|", PAGES[0].read_text().partition("|---")[2])
+    sections = re.findall(r"(?m)^(\w.*):\n((?:  \w.*\n)+)", project.npuseal("--help").stdout)
+    assert [(task, re.findall(r"\w+", names)) for task, names in tasks] == [
+        (task, re.findall(r"(?m)^  (\w+)", lines)) for task, lines in sections
+    ]
 
 
 def test_the_example_sconstruct_builds_what_it_says(project):

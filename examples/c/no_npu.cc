@@ -1,10 +1,12 @@
-// For an image with no NPU libraries: build this as its libtim-vx.so, or under runtime=openvx as its libOpenVX,
+// For an image with no NPU libraries: build this with -shared -fPIC as its libtim-vx.so, libOpenVX or VIPLite,
 // so that a graph's library loads there. It gives no context, so `cpu` works, `hybrid` falls back and `strict` fails.
 #include <cstdlib>
 #include <memory>
 
 extern "C" {
 void* vxCreateContext() { return nullptr; }
+int vip_get_version() { return 0; }
+int vip_init() { return -1; }
 
 // The loader wants the rest. With no context, nothing calls them.
 #define NEVER_CALLED(name) void name() { abort(); }
@@ -22,6 +24,18 @@ NEVER_CALLED(vxReleaseNode)
 NEVER_CALLED(vxReleaseKernel)
 NEVER_CALLED(vxReleaseGraph)
 NEVER_CALLED(vxReleaseContext)
+NEVER_CALLED(vip_destroy)
+NEVER_CALLED(vip_create_network)
+NEVER_CALLED(vip_prepare_network)
+NEVER_CALLED(vip_set_input)
+NEVER_CALLED(vip_set_output)
+NEVER_CALLED(vip_run_network)
+NEVER_CALLED(vip_finish_network)
+NEVER_CALLED(vip_destroy_network)
+NEVER_CALLED(vip_create_buffer)
+NEVER_CALLED(vip_map_buffer)
+NEVER_CALLED(vip_flush_buffer)
+NEVER_CALLED(vip_destroy_buffer)
 }
 
 namespace tim::vx {

@@ -12,6 +12,7 @@ from bundles import DEFAULTS, resealed, verified
 from cases import CASES, conv
 from networks import Chain
 from npuseal import Encoding, GraphBuilder, import_model
+from npuseal.backend.chip import sums
 from npuseal.backend.chip.arithmetic import Arithmetic, Unit, choose_arithmetic
 from npuseal.backend.chip.profile import parse_profile
 from npuseal.backend.chip.reference import Reference
@@ -51,6 +52,14 @@ def test_random_chains_and_residual_blocks_match_exactly(context, seed):
     comparison, rules = simulate(context, graph.replace(tolerance=3), TARGETS[seed % 5], noise(graph, 3))
     assert comparison.differing == 0 or "unmodelled" in rules
     assert "unmodelled" not in rules or seed >= 10
+
+
+def test_a_large_matrix_gives_the_same_sums_in_pieces(monkeypatch):
+    sketch = Sketch()
+    graph = sketch.graph(CASES["Gemm-untransposed"](sketch))
+    whole = modelled(graph).batch(noise(graph, 3))
+    monkeypatch.setattr(sums, "PIECE", 70)
+    np.testing.assert_equal(modelled(graph).batch(noise(graph, 3)), whole)
 
 
 def near_ties(x_zero, multiplier):

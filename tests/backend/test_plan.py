@@ -5,7 +5,7 @@ import pytest
 
 from bundles import flipped
 from cases import CASES
-from npuseal.backend import kernels
+from npuseal.backend import equivalence, kernels
 from npuseal.backend.equivalence import check_plan
 from npuseal.backend.kernel import float_bits
 from npuseal.backend.lowerings import lower
@@ -26,6 +26,16 @@ def changed(plan, part, index, **changes):
     items = list(getattr(plan, part))
     items[index] = items[index].model_copy(update=changes)
     return plan.model_copy(update={part: tuple(items)})
+
+
+def test_a_large_layer_is_checked_in_less_memory_and_as_strictly(monkeypatch):
+    monkeypatch.setattr(equivalence, "LARGE", 0)
+    plan, graph = planned("Gemm")
+    check_plan(plan, graph, "p")
+    without_bias = changed(plan, "steps", 0, inputs=plan.steps[0].inputs[:2])
+    for wrong in (without_bias, plan.model_copy(update={"weights": flipped(plan.weights, 7)})):
+        with pytest.raises(RefusedError, match="give other values"):
+            check_plan(wrong, graph, "p")
 
 
 def test_an_integer_given_for_a_float_is_that_float():

@@ -108,7 +108,7 @@ def test_two_workers_give_the_local_digest_and_get_each_input_once(project, buil
 def test_the_manuals_variables_turn_on_tls(project, built, tmp_path, monkeypatch):
     certificate = "req -x509 -newkey ed25519 -noenc -subj /CN=cluster -keyout this-machine.pem -out ca.pem"
     Folder(tmp_path).run("sh", "-c", f"openssl {certificate} && cat ca.pem >>this-machine.pem")
-    for name, value in re.findall(r"export (DASK\w+)=(\S+)", (REPOSITORY / "docs/sharing.md").read_text()):
+    for name, value in re.findall(r"export (DASK\w+)=(\S+)", (REPOSITORY / "docs/building.md").read_text()):
         monkeypatch.setenv(name, str(tmp_path / value) if value.endswith(".pem") else value)
     with started(tmp_path, address=ADDRESS.replace("tcp", "tls")) as cluster:
         cluster.scons(project, "graph=erf_mask")

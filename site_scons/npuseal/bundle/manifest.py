@@ -46,14 +46,14 @@ class Claims(Model):
     graph: Name
     target: Name
     origin: Origin
-    linked_against: Literal["interface", "sdk"]
-    runtime: RuntimeName = "timvx"  # it picks the policies, and each of those refuses the other runtime's binaries
+    linked_against: Literal["interface", "sdk"]  # a library with TIM-VX's symbols, or the real one, sealed under lib/
+    runtime: RuntimeName = "timvx"  # it picks the policies, and each of those refuses another runtime's binaries
     qualification: Qualification
     nbg: NbgFacts
     repack: Repack | None = None
     tables: TableFacts | None = None  # format 1 has none
     accepted: tuple[str, ...] = ()  # the ids of findings
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # what a user should know, though every check passed
 
     @property
     def needs_tim_vx(self) -> bool:

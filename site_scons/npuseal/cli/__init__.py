@@ -12,38 +12,18 @@ from npuseal.errors import FAILURES, to_npuseal_error, unknown
 from npuseal.startup import configure_logging, tune_startup, unwind_when_ended
 from npuseal.text import format_facts, printable
 
-# Subcommand: the module that holds a function of that name, with `_` after a keyword.
-COMMANDS = {
-    "init": "project",
-    "build": "project",
-    "doctor": "doctor",
-    "tools": "tools",
-    "graphs": "project",
-    "targets": "project",
-    "import": "models",
-    "onnx": "onnx",
-    "sdk": "sdk",
-    "device": "device",
-    "nbg": "nbg",
-    "policy": "policy",
-    "verify": "bundle",
-    "diff": "diff",
-    "profile": "analysis",
-    "evaluate": "analysis",
-    "report": "report",
-    "run": "run",
-    "trace": "trace",
-    "keygen": "trust",
-    "trust": "trust",
-    "approve": "trust",
-    "revoke": "trust",
-    "conan": "conan",
-    "image": "publish",
-    "publish": "publish",
-    "audit": "publish",
-    "rollback": "publish",
-    "prune": "publish",
+# By task, each subcommand and the module that holds a function of that name, with `_` after a keyword.
+TASKS = {
+    "Set up": {"init": "project", "doctor": "doctor", "tools": "tools"},
+    "Take in a model": {"import": "models", "graphs": "project", "onnx": "onnx"},
+    "Build for a board": {"build": "project", "targets": "project", "sdk": "sdk"},
+    "Judge the result": {"trace": "trace", "profile": "analysis", "evaluate": "analysis"},
+    "Run it": {"run": "run", "device": "device", "conan": "conan"},
+    "Look inside": {"verify": "bundle", "diff": "diff", "nbg": "nbg", "policy": "policy"},
+    "Sign a release": {"report": "report", **dict.fromkeys(("keygen", "trust", "approve", "revoke"), "trust")},
+    "Put it into an image": dict.fromkeys(("publish", "audit", "rollback", "prune", "image"), "publish"),
 }
+COMMANDS = {name: module for commands in TASKS.values() for name, module in commands.items()}
 
 VERBOSITY = "npuseal.verbosity"  # its key in click's `Context.meta`
 
@@ -85,6 +65,12 @@ def _accept_verbose(command: click.Command) -> None:
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:  # noqa: ARG002
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for task, names in TASKS.items():
+            with formatter.section(task):
+                width = formatter.width - 12
+                formatter.write_dl([(f"{x:8}", self.get_command(ctx, x).get_short_help_str(width)) for x in names])
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:

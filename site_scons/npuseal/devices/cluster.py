@@ -78,7 +78,7 @@ def require_authenticated(address: str) -> None:
     scheme, _, rest = address.rpartition("://")
     is_loopback = re.fullmatch(r"(localhost|127(\.\d{1,3}){3}|\[::1])(:\d+)?", rest, re.IGNORECASE)
     if scheme.lower() != "tls" and not (scheme.lower() in {"tcp", ""} and is_loopback):
-        hint = "Give Dask your certificates, and use tls://. docs/sharing.md shows how."
+        hint = "Give Dask your certificates, and use tls://. docs/building.md shows how."
         raise RefusedError(f"cluster=: expected tls:// or a loopback address, found {address}", hint)
 
 

@@ -1,4 +1,13 @@
-"""A live device. Each run is checked before and after, tried once, and recorded however it ends."""
+"""A live device. Each run is checked before and after, tried once, and recorded however it ends.
+
+A record has format 1, and lacks the keys that the run ended before:
+- id, started, finished, url, target, origin: which run, in UTC, and whether on a device or the simulator;
+- profile, staged, stdin, stdout, files: hashes of what went in and out, but not of a stream's frames;
+- command, limits, attempts, status, stderr: what was asked, and how it ended; status is null at the time limit;
+- verdict, error: passed (status 0 on a healthy device), failed, refused, blocked, error or interrupted, and why;
+- stage: connect, before, stage, run, fetch, after or done;
+- before, after, problems, not_checked, temperature, left: what the device showed, and folders that may remain.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A strict, lossless parser for NBG files, the NPU's compiled graphs. See docs/nbg.md."""
+"""A strict, lossless parser for NBG files, the NPU's compiled graphs. See docs/bundles.md."""
 
 from npuseal.nbg.model import Nbg, Quantisation, Region, Section, Tensor
 from npuseal.nbg.parser import examine, parse

@@ -1,4 +1,8 @@
-"""Turn builds into SCons's nodes. A stage's code is imported only when it has to run."""
+"""Turn builds into SCons's nodes. A stage's code is imported only when it has to run.
+
+SCons misses a change in a function that an action calls, so npuseal's own code is an input of every stage. It expands
+`$` in a path, so nodes come from the file system, and never through an environment.
+"""
 
 import atexit
 import contextlib

@@ -1,4 +1,8 @@
-"""Stream through archives inside archives, refusing what is unsound. Every other file goes to a visitor."""
+"""Stream through archives inside archives, refusing what is unsound. Every other file goes to a visitor.
+
+Unsound are: a name that is absolute, odd or given twice; in a ZIP, encryption, links and a wrong CRC; in a TAR, special
+or sparse files, data after the end and links that escape; and in an image, a wrong digest or a missing blob.
+"""
 
 import functools
 import os

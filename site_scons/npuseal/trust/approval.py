@@ -1,4 +1,8 @@
-"""An approval: a signed in-toto statement that one bundle, checked under some policy, is a release."""
+"""An approval: a signed in-toto statement that one bundle, checked under some policy, is a release.
+
+It is the canonical JSON payload of a DSSE v1 envelope, in the lowest format that will do. Its `policy` is the SHA-256
+of the canonical JSON that maps compile, library and run to the `policy_sha256` that `npuseal verify --json` prints.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

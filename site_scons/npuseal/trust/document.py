@@ -1,4 +1,8 @@
-"""The trust file: whose approvals count, how many are needed, and which bundles are withdrawn."""
+"""The trust file: whose approvals count, how many are needed, and which bundles are withdrawn.
+
+It has format 1, or 2 once it holds a P-256 key or `same_policy`. A key's id is the SHA-256 of its public bytes: 32 for
+Ed25519, and the 65 of an uncompressed point for P-256.
+"""
 
 import json
 from typing import Annotated, Literal

@@ -56,7 +56,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Rule:
-    prepare: Callable[[Site], Function]  # its docstring is the rule's row in docs/arithmetic-rules.md
+    prepare: Callable[[Site], Function]
     ops: Kinds
     engine: str
     kernels: Collection[str]  # patterns of the vendor's, as a profile names them
