@@ -50,12 +50,12 @@ atexit.register(lambda: pathlib.Path("spans.json").write_text(str(spans)))
 """
 
 
-def against_peer(work: str, ours: Callable[[int], Cost], peer: Path | None, goal: int, *model: Path) -> None:
+def against_peer(work: str, ours: Callable[[int], Cost], peer: Path | None, goal: float, *model: Path) -> None:
     def export(_: int) -> Cost:
         with tempfile.TemporaryDirectory() as folder:
             return once(["timeout", "600", peer.absolute(), PEER, *model], Path(folder))
 
-    costs = medians([ours, export] if peer else [ours])
+    costs = medians([ours, export] if peer else [ours], 3)
     figure = "; the peer takes ".join(f"{each.seconds:.2f} s and {each.mib:.0f} MiB" for each in costs)
     if peer is None:
         print(f"        {work}: {figure} (--peer compares it)")
@@ -68,15 +68,15 @@ def change(project: Path, peer: Path | None) -> None:
     def build(run: int) -> Cost:
         return once(["scons", "graph=erf_mask", f"param.bins={300 + run}"], project)
 
-    against_peer("Erf with a changed parameter", build, peer, 7)
+    against_peer("Erf with a changed parameter", build, peer, 10)
 
 
-def real_model(project: Path, peer: Path | None, path: Path, goal: int, *options: str) -> None:
+def real_model(project: Path, peer: Path | None, path: Path, goal: float) -> None:
     def build(_: int) -> Cost:
         shutil.rmtree(project / "build", ignore_errors=True)
-        return once(["scons", f"model={path.absolute()}", *options], project)
+        return once(["scons", f"model={path.absolute()}", "target=imx8mp"], project)
 
-    against_peer(" ".join([path.name, *options]), build, peer, goal, path.absolute())
+    against_peer(path.name, build, peer, goal, path.absolute())
 
 
 def nodes(project: Path) -> None:
@@ -151,8 +151,9 @@ def verify(project: Path) -> None:
 if __name__ == "__main__":
     parts = {
         "change": lambda project: change(project, given.peer),
-        "mnv1": lambda project: real_model(project, given.peer, given.models / "mnv1_025_128.tflite", 2),
-        "kws": lambda project: real_model(project, given.peer, given.models / "kws_dscnn.tflite", 4, "per_channel=nn"),
+        "mnv1": lambda project: real_model(project, given.peer, given.models / "mnv1_025_128.tflite", 3),
+        "mnv2": lambda project: real_model(project, given.peer, given.models / "mnv2_ptq.tflite", 0.5),
+        "yolo": lambda project: real_model(project, given.peer, given.models / "yolov8n.tflite", 0.5),
         "nodes": nodes,
         "stream": stream,
         "nothing": nothing,
@@ -161,7 +162,7 @@ if __name__ == "__main__":
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=Path, help="a Python 3.10 with acuitylite 6.33.0 and lmdb; it runs unsandboxed")
-    parser.add_argument("--models", type=Path, default=Path(), help="a folder with the public models for mnv1 and kws")
+    parser.add_argument("--models", type=Path, default=Path(), help="a folder with the public models")
     parser.add_argument("parts", nargs="*", metavar="PART", default=list(parts), help=", ".join(parts))
     given = parser.parse_args()
     for part in given.parts:

@@ -81,9 +81,10 @@ def operations() -> str:
         for name, each in sorted(OPERATIONS.items())
     )
     introduction = """\
-Names, attributes and axis order are ONNX's. A node's inputs and output have one type, unless its row says otherwise. A bias is
-`int32`, with the input's scale times the weights'; for `float16` it is `float32`. npuseal goes round
-[the vendor's known faults](../site_scons/npuseal/backend/faults.py), and you can [add an operation](architecture.md#adding-an-operation)."""
+Names, attributes and axis order are ONNX's. A node's inputs and output have one type, unless its row says otherwise.
+A bias is `int32`, with the input's scale times the weights'; for `float16` it is `float32`.
+npuseal goes round [the vendor's known faults](../site_scons/npuseal/backend/faults.py), and you can
+[add an operation](architecture.md#adding-an-operation)."""
     return page("Operations", introduction, table(["Operation", "Inputs", "Attributes", "Notes"], rows))
 
 

@@ -86,6 +86,21 @@ def test_stored_bundles_are_compared_and_reported(release):
     assert "would take it" in release.npuseal("report", release.bundle("windows"), "-o", "page.html").stdout
 
 
+def test_bundles_for_real_chips_keep_their_links_findings_and_preprocessing(tmp_path):
+    project = unpacked("3", tmp_path)
+    for graph, target in (("pictures", "a311d"), ("wide", "t527")):
+        bundle = project.bundle(graph, target)
+        verified = json.loads(project.npuseal("verify", bundle, "--json").stdout)
+        judged = ["within", "unjudged" if graph == "wide" else "within", "within", "exact"]
+        assert [link["result"] for link in verified["links"]] == judged
+        assert verified["findings"] == (["odd-samples"] if graph == "wide" else [])
+        assert {each.verdict for each in read_evidence(bundle.with_name(f"{bundle.name}.evidence"))} == {"pass"}
+        assert "passed on the vendor's simulator" in project.npuseal("run", bundle, "qualify").stdout
+    project.npuseal("run", project.bundle("pictures", "a311d"), "stream", "--input", "picture.png")
+    assert "wide" in project.npuseal("audit", "root").stdout
+    assert "odd-samples" in project.scons("graph=wide", "target=t527").stdout  # by its stored source.json
+
+
 def test_a_bundle_with_state_and_a_p256_approval_streams_and_is_published(tmp_path):
     project = unpacked("2", tmp_path)
     np.save(project / "x.npy", np.ones((3, 8), np.int8))

@@ -13,7 +13,7 @@ from tflite_files import TfliteNet
 NAME = "model/conv/Relu;model/conv/BiasAdd;" * 20
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_models_layers_are_listed_under_its_own_names(project):
     net = TfliteNet()
     x, filters, y = net.input((1, 6, 5, 3)), net.weights((4, 3, 3, 3), 0), net.tensor((1, 6, 5, 4), name=NAME)

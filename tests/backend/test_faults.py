@@ -102,6 +102,7 @@ SHOWN_BY = {
     "feeds_matmul": [turned_product],
     "is_piece": [reshaped_piece, reshaped_slice],
 }
+SLOWEST = {"feeds_matmul", "add_zero_biases"}
 ONLY_IN_WHOLE_MODELS = {"pads_channels", "is_piece"}
 
 TARGETS = {"dilates_too_far": "sim", "reduction_switches": "a733", "skips_columns": "a733", "adds_loosely": "t527"}
@@ -120,7 +121,13 @@ def test_the_way_round_gives_the_right_values_or_refuses(context, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(faults.FAULTS.keys() - ONLY_IN_WHOLE_MODELS))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOWEST))
+        for name in sorted(faults.FAULTS.keys() - ONLY_IN_WHOLE_MODELS)
+    ],
+)
 def test_without_it_the_vendor_goes_wrong(context, monkeypatch, name):
     monkeypatch.setattr(faults, name, lambda *_: {}, raising=False)
     monkeypatch.setattr(passes, "PASSES", [each for each in passes.PASSES if each.__name__ != name])

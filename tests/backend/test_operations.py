@@ -12,8 +12,13 @@ from sketches import Sketch, simulate
 
 OTHER_TYPES = ("Tanh", "Add", "Conv-depthwise", "Gemm", "GRUCell")
 UNMODELLED = ("GRUCell", "Conv-depthwise-far")  # these have no rule, so they are held to the ideal result
-# Their shaders take the vendor many seconds to compile.
-SLOW = ("ConvTranspose-1d", "Div", "Log", "MatMul-broadcast", "MaxPool-1d", "Mish", "Pow", "Reduce", "Softplus", "Sqrt")
+# Their shaders take the vendor many seconds to compile. test_shaders.py has more values for the second kind.
+SLOW = ("ConvTranspose-1d", "Log", "MatMul-broadcast", "MaxPool-1d", "Mish")
+COVERED = ("Div", "Pow", "Reduce", "Softplus", "Sqrt")
+
+
+def marks_of(case):
+    return [pytest.mark.slow] * case.startswith(SLOW) + [pytest.mark.exhaustive] * case.startswith(COVERED)
 
 
 def test_every_operation_has_a_case():
@@ -23,7 +28,7 @@ def test_every_operation_has_a_case():
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [
-        *(pytest.param(case, "uint8", marks=[pytest.mark.slow] * case.startswith(SLOW)) for case in CASES),
+        *(pytest.param(case, "uint8", marks=marks_of(case)) for case in CASES),
         *(pytest.param(case, dtype, marks=pytest.mark.slow) for case in OTHER_TYPES for dtype in ("int8", "float16")),
     ],
 )

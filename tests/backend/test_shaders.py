@@ -49,7 +49,9 @@ ALSO_WIDE = ("Exp", "Sqrt", "Min", "Div", "ReduceSum", "ReduceMax", "one value")
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "kinds"), [("uint8", KINDS), ("int8", KINDS), ("int16", ALSO_WIDE)], ids=["uint8", "int8", "int16"]
+    ("dtype", "kinds"),
+    [("uint8", KINDS), pytest.param("int8", KINDS, marks=pytest.mark.exhaustive), ("int16", ALSO_WIDE)],
+    ids=["uint8", "int8", "int16"],
 )
 def test_every_code_is_the_simulators(context, dtype, kinds):
     """In one graph, as the vendor takes long to start its shader compiler."""

@@ -114,7 +114,11 @@ if folder := os.environ.get("NPUSEAL_MODEL_CORPUS"):
 
     @pytest.mark.slow
     @pytest.mark.parametrize(
-        "path", sorted([*Path(folder).glob("*.onnx"), *Path(folder).glob("*.tflite")]), ids=lambda path: path.stem
+        "path",
+        [
+            pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem == "gtcrn"))
+            for path in sorted([*Path(folder).glob("*.onnx"), *Path(folder).glob("*.tflite")])
+        ],
     )
     def test_a_public_model_is_imported(path, tmp_path):
         source = read_model(path, OPEN_SIZES.get(path.stem)).source

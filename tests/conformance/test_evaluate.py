@@ -205,6 +205,7 @@ def test_evidence_too_large_to_read_is_not_written(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.exhaustive
 def test_memory_grows_only_by_the_data(cubes):
     peaks = []
     for copies in (1, 1, 50):  # the first loads modules

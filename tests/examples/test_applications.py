@@ -99,15 +99,17 @@ def test_the_rust_example_builds_without_a_warning_and_runs(published, gcc, run,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("runtime", "needed"), [("timvx", "libtim-vx.so"), ("openvx", "libOpenVX.so.1")])
+@pytest.mark.parametrize(
+    ("runtime", "needed"), [("timvx", "libtim-vx.so"), ("openvx", "libOpenVX.so.1"), ("viplite", "libNBGlinker.so")]
+)
 def test_an_image_with_no_npu_library_runs_on_the_cpu(context, project, mask, run, runtime, needed):
     bundle = "b.tar"
-    if runtime == "openvx":
-        project.scons("graph=erf_mask", "runtime=openvx")
+    if runtime != "timvx":
+        project.scons("graph=erf_mask", f"runtime={runtime}")
         project.npuseal("approve", bundle := str(project.bundle()), "--key", "k.key")
     project.npuseal("image", "new", runtime)
     libraries = project / runtime / "lib64"
-    for library in (*libraries.glob("libtim-vx*"), *libraries.glob("libOpenVX*")):
+    for library in (*libraries.glob("libtim-vx*"), *libraries.glob("libOpenVX*"), *libraries.glob("libNBG*")):
         library.unlink()
     compiler = context.simulator_files.cross.program("g++")
     tool(compiler, "-shared", "-fPIC", EXAMPLES / "c/no_npu.cc", "-o", libraries / needed)

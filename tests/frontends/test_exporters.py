@@ -288,7 +288,15 @@ def test_a_model_is_imported_and_agrees_with_onnx_runtime(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["focus_concat_only", "shuffle_then_slice", "ort_matmul_add_per_channel", "per_channel_conv_no_bias"]
+    "name",
+    [
+        "focus_concat_only",
+        "shuffle_then_slice",
+        *(
+            pytest.param(name, marks=pytest.mark.exhaustive)
+            for name in ("ort_matmul_add_per_channel", "per_channel_conv_no_bias")
+        ),
+    ],
 )
 def test_a_model_that_the_vendor_would_compile_wrongly_is_sealed_and_agrees(name, project):
     path, calibrate, inputs, expected = write(name, project.root)

@@ -25,7 +25,12 @@ from npuseal.publish.prefix import InstallPrefix
 from projects import Folder
 
 FORMATS = ("erofs", "tar", "cpio", "tar.zst", "sparse", "wic")
-KINDS = ["folder", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("ext4", "squashfs", *FORMATS))]
+# tests/images has each format's own commit. Most of what is tested here is the same for all.
+MARKS = {"folder": (), "wic": pytest.mark.slow, "squashfs": pytest.mark.slow}
+KINDS = [
+    pytest.param(kind, marks=MARKS.get(kind, pytest.mark.exhaustive))
+    for kind in ("folder", "ext4", "squashfs", *FORMATS)
+]
 PREFIX = "opt/npuseal"
 OLD, NEW, OTHER = "old.tar", "dist/erf_mask-sim.tar", "dist/other-sim.tar"
 
@@ -410,7 +415,12 @@ print(json.dumps([each == old for each in outcomes]))
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "stride"), [("folder", 1), ("ext4", 11), ("squashfs", 11), *((kind, 23) for kind in FORMATS)]
+    ("kind", "stride"),
+    [
+        ("folder", 1),
+        ("ext4", 11),
+        *(pytest.param(kind, 23, marks=MARKS.get(kind, pytest.mark.exhaustive)) for kind in ("squashfs", *FORMATS)),
+    ],
 )
 def test_a_kill_at_any_step_leaves_the_old_state_or_the_new(shop, make_image, kind, stride):
     put(shop, image := make_image(kind), OLD)

@@ -271,7 +271,7 @@ def evaluated_chain(project, blocks):
     return json.loads(npuseal(project, "evaluate", "b.tar", "--model", "m.onnx", "--data", "d.npz", "--json"))
 
 
-@pytest.mark.parametrize("blocks", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("blocks", [2, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_the_charts_show_each_layer_to_scale_and_fit_a_phone(project, tab, blocks):
     def boxes(selector):
         return tab.evaluate(

@@ -3,7 +3,7 @@
 from projects import REPOSITORY, Folder
 
 FORMATS = REPOSITORY / "tests/formats"
-RELEASES = sorted(path.name for path in FORMATS.iterdir())
+RELEASES = ("1", "2")  # those that have all of GRAPHS
 # Together they use every operation, constants, per-channel weights, float16, a CPU table, sdk= and imported NBGs.
 GRAPHS = ("windows", "matrices", "channels", "halves", "table", "with_sdk", "imported", "contract")
 

@@ -1,5 +1,7 @@
 """`per_channel: nn`. Most chips' NN engines take one scale for a layer's weights, and leave the rest to the shaders.
 
+The vendor's own `-pcq` switch is no help: on most chips it leaves a layer whose scales differ much on the shaders.
+
 One scale for all the channels would ruin those with small weights. So the channels are sorted into bands of like
 size. Each band is a layer of its own, whose other channels are zero, and the bands' results are added. Unlike a pass,
 this changes values: every weight is rounded again.
