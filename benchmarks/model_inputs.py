@@ -73,7 +73,6 @@ def spectrum(frames: Array) -> Array:
 class Recipe:
     source: Source
     calibrated: str = ""  # the input's name, if the model is a float one
-    options: tuple[str, ...] = ()
     state: dict[str, str] = field(default_factory=dict)
     unread: dict[str, Array] = field(default_factory=dict)  # inputs that ONNX Runtime wants all the same
     seals: bool = True
@@ -98,20 +97,14 @@ MODELS = {
     "mnv2_ptq.tflite": Recipe(pictures(224, 224, -1, 1)),
     "dtln_int8.tflite": Recipe(speech(512, 128, magnitudes)),
     "mp_face_landmark.tflite": Recipe(pictures(192, 192, 0, 1, FACES), "input_1"),
-    "mp_selfie.tflite": Recipe(pictures(256, 256, 0, 1, FACES), "input_1", ("method=percentile",)),
+    "mp_selfie.tflite": Recipe(pictures(256, 256, 0, 1, FACES), "input_1"),
     "yunet.onnx": Recipe(pictures(320, 320, 0, 255, planes=True), "input"),
     "fastestdet.onnx": Recipe(pictures(352, 352, 0, 1, planes=True), "input.1"),
     "ppocr_cls.onnx": Recipe(pictures(48, 192, -1, 1, ("page.png", "text.png"), planes=True), "x"),
     "silero_vad.onnx": Recipe(
-        speech(576, 512, lambda x: x[:, None]),
-        "input",
-        ("method=float16",),
-        {"state": "stateN"},
-        {"sr": np.array(16000)},
+        speech(576, 512, lambda x: x[:, None]), "input", {"state": "stateN"}, {"sr": np.array(16000)}
     ),
-    "dtln1.onnx": Recipe(
-        speech(512, 128, magnitudes), "input_2", ("method=float16",), {"input_3": "tf_op_layer_stack_2"}
-    ),
+    "dtln1.onnx": Recipe(speech(512, 128, magnitudes), "input_2", {"input_3": "tf_op_layer_stack_2"}),
     "gtcrn.onnx": Recipe(speech(512, 256, spectrum), "mix", state=CACHES, seals=False),
     "movenet.tflite": Recipe(pictures(192, 192, 0, 255, FACES), seals=False),
 }

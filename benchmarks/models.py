@@ -17,7 +17,7 @@ from model_inputs import MODELS, Recipe
 
 from npuseal import Array, Project, runtime
 
-FRAMES, FEWEST_FRAMES, SIMULATED_SECONDS = 32, 2, 10
+FRAMES, FEWEST_FRAMES, SIMULATED_SECONDS = 32, 1, 5
 COLUMNS = (
     *("Model", "Build, s", "NN / TP / shader layers", "Frames", "Bytes that differ from the chip's reference"),
     *("Against the original, dB", "Simulator, ms", "Reference, ms"),
@@ -67,9 +67,8 @@ def timed(session: runtime.Session, frames: Array) -> tuple[list[dict[str, Array
     return results, 1000 * (time.perf_counter() - start) / len(results)
 
 
-def row(project: Project, path: Path, data: Path, target: str, more: list[str]) -> list[str]:
+def row(project: Project, path: Path, data: Path, target: str, options: list[str]) -> list[str]:
     recipe = MODELS[path.name]
-    options = [*recipe.options, *more]
     command = ["scons", f"model={path}", f"target={target}", *options, *recipe.arguments(data, project.root)]
     seconds, bundle = once(command, project.root).seconds, project.root / f"dist/{path.stem}-{target}.tar"
     sealed = project.verified(bundle).bundle

@@ -174,7 +174,7 @@ def import_model(
             chip = partial(_chip, project, settings, target, Path(logs))
             quantised = quantiser.quantise(translated, samples, method, chip, budget, per_channel)
     except RefusedError as error:
-        raise RefusedError(f"{path}: {error.message}", error.hint) from None
+        raise RefusedError(f"{path}: {error.message}", "" if logs in error.hint else error.hint) from None  # it is gone
     graph = quantised.graph.replace(per_channel=per_channel or "shader", tolerance=tolerance)
     validate(graph := file.source.with_own_names(graph))
     measured, verdicts = judge_quantisation(

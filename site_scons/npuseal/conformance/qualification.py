@@ -36,14 +36,22 @@ class Checked:
 def more_vectors(reference: Reference, given: Vectors) -> tuple[tuple[str, ...], bytes]:
     """The names and packed inputs of the given vectors, and of any that exercise the network more.
 
-    A large graph's frame takes the simulator many seconds, and has values enough. It gets a loud one and a quiet one.
+    A large graph's frame takes the simulator seconds, and has values enough. It gets a loud one and a quiet one,
+    unless those have the same outputs.
     """
     graph = reference.graph
     if is_large(graph):
         is_kept = ~np.isin(given.names, [name for name in STANDARD if name != LOUD])
         inputs = {x: each[is_kept] for x, each in graph.unpack(graph.inputs, given.inputs).items()}
-        given = Vectors(tuple(compress(given.names, is_kept)), graph.pack(graph.inputs, inputs), b"")
-    most = 1 if is_large(graph) else coverage.MAX_CHOSEN
+        few = Vectors(tuple(compress(given.names, is_kept)), graph.pack(graph.inputs, inputs), b"")
+        names, packed = _with_chosen(reference, few, 1)
+        if not coverage.is_constant(graph, reference.batch(graph.unpack(graph.inputs, packed))):
+            return names, packed
+    return _with_chosen(reference, given, coverage.MAX_CHOSEN)
+
+
+def _with_chosen(reference: Reference, given: Vectors, most: int) -> tuple[tuple[str, ...], bytes]:
+    graph = reference.graph
     chosen = coverage.choose_vectors(reference, graph.unpack(graph.inputs, given.inputs), most)
     packed = b"".join(frame[name].tobytes() for frame in chosen.values() for name in graph.inputs)
     names, frames = (*given.names, *chosen), graph.unpack(graph.inputs, given.inputs + packed)
