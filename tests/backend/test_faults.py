@@ -73,6 +73,12 @@ def turned_product(s):
     return s.node("MatMul", s.node("Transpose", x, perm=[0, 2, 1], like=x), s.input(2, 32, 96, scale=0.0545))
 
 
+def padded_pool(s):
+    s.dtype = "int8"
+    padded = s.node("Pad", x := s.input(1, 2, 4, 4), like=x, pads=[0, 0, 1, 1] * 2, constant_value=-4)
+    return s.node("MaxPool", padded, like=x, kernel_shape=[3, 3], strides=[2, 2])
+
+
 def residual(s):
     x = s.node("Conv", s.input(1, 4, 12, 14), s.constant(8, 4, 1, 1))
     y = s.node("Add", s.node("Conv", x, s.constant(8, 8, 3, 3), pads=[1] * 4), x)
@@ -100,6 +106,7 @@ SHOWN_BY = {
     "is_view": [shuffled_halves, reshaped_into_concat, delay_line],
     "is_joined": [detectors_head],
     "feeds_matmul": [turned_product],
+    "pads_with_a_value": [padded_pool],
     "is_piece": [reshaped_piece, reshaped_slice],
 }
 SLOWEST = {"feeds_matmul", "add_zero_biases"}

@@ -37,6 +37,7 @@ KINDS = {
     },
     "Pow": lambda s, x, n: s.node("Pow", nonnegative(s, x(50, 80)), s.constant(80, scale=0.02)),
     "PRelu": lambda s, x, n: s.node("PRelu", x(1, 16, 16, 16), s.constant(16, 1, 1, scale=1 / 128)),
+    "PRelu, last axis": lambda s, x, n: s.node("PRelu", x(1, 16, 16, 16), s.constant(16, scale=SCALES[n] / 3)),
     "LayerNormalization": lambda s, x, n: s.node(
         "LayerNormalization", x(40, size := 7 + 50 * n), s.floats(size), s.floats(size)
     ),

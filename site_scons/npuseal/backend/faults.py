@@ -118,6 +118,12 @@ def is_piece(writer: Step | None) -> bool:
     return writer is not None and writer.kernel in {kernels.strided_slice.name, kernels.split.name}
 
 
+@fault("A Concat for each axis")
+def pads_with_a_value(op: Pad) -> bool:
+    """The TP engine aborts on a Pad with a negative value."""
+    return op.mode == "constant" and op.constant_value < 0 < sum(op.pads)
+
+
 @fault("Its result is copied")
 def feeds_matmul(y: Tensor, readers: Sequence[Node]) -> bool:
     """A Transpose is merged into the MatMul that it gives a first operand, whose shader then rounds more coarsely."""

@@ -235,11 +235,15 @@ def _layer_normalisation(
 
 @lowering.register
 def _padding(op: resampling.Pad, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
-    if faults.pads_channels(op, x):
-        zeros = [np.full((x.shape[0], count, *x.shape[2:]), x.zero_point, x.dtype) for count in op.pairs[1]]
-        before, after = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in zeros)
-        operands = [*before, _own_memory(plan, x), *after]
-        plan.add(kernels.concat, operands, outputs, axis=vendor_axis(1, 4), count=len(operands))
+    if faults.pads_channels(op, x) or faults.pads_with_a_value(op):
+        axes, code = [axis for axis, pair in enumerate(op.pairs) if any(pair)], x.quantise(np.array(op.constant_value))
+        for axis in axes:
+            head, tail = x.shape[:axis], x.shape[axis + 1 :]
+            borders = [np.full((*head, count, *tail), code) for count in op.pairs[axis]]
+            before, after = ([_copied(plan, x.holding(each, name=""))] if each.size else [] for each in borders)
+            operands = [*before, _own_memory(plan, x), *after]
+            x = outputs[0] if axis == axes[-1] else plan.temporary(x, (*head, outputs[0].shape[axis], *tail))
+            plan.add(kernels.concat, operands, [x], axis=vendor_axis(axis, len(x.shape)), count=len(operands))
         return
     front, back = zip(*vendor_order(op.pairs), strict=True)
     kernel = kernels.kernel_named(f"PadV2_{op.mode.upper()}")

@@ -364,7 +364,7 @@ def shader_quotient(site: Site) -> Function:
     return lambda a, b: functions.divide(a, b, site.x, site.inputs[1], site.y)
 
 
-@rule("shader-prelu", (PRelu,), "PReluLayer")
+@rule("shader-prelu", (PRelu,), "PReluLayer", "prelu_U8U8toU8*")
 def shader_prelu(site: Site) -> Function:
     """In float32, once X has the result's scale."""
     return lambda codes, slopes: functions.prelu(codes, slopes, site.x, site.inputs[1], site.y)
