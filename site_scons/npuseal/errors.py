@@ -54,7 +54,7 @@ FAILURES = (NpusealError, OSError, MemoryError)  # those that a user is told of,
 
 def to_npuseal_error(failure: Exception) -> NpusealError:
     if isinstance(failure, MemoryError):
-        hint = "A build needs about 100 bytes for each value of its largest tensor. Use a smaller input, or a lower -j."
+        hint = "A build needs about 250 bytes for each value of its largest tensor. Use a smaller input, or a lower -j."
         return BlockedError(f"this machine has too little memory. {failure}".strip(), hint)
     return failure if isinstance(failure, NpusealError) else InputError(str(failure))
 

@@ -129,7 +129,8 @@ def test_models_whose_names_lose_letters_keep_apart(tmp_path):
 
 
 def test_a_build_that_runs_out_of_memory_says_so(project):
-    arguments = ["prlimit", "--as=2000000000", sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=900000000"]
+    arguments = ["prlimit", "--as=2000000000", sys.executable, "-m", "SCons", "graph=erf_mask", "param.bins=60000000"]
     said = project.run(*arguments, status=None).stderr
     assert "this machine has too little memory" in said
     assert "Traceback" not in said
+    assert "limit of 67,108,864 values" in project.scons("graph=erf_mask", "param.bins=900000000", status=2).stderr

@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tomlkit
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -312,7 +313,9 @@ def test_a_wrong_import_says_why(copy, arguments, status, message):
 
 
 def test_one_toml_file_adds_a_board(project):
-    short, example = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/targets.md").read_text(), re.DOTALL)[:2]
+    (short,) = re.findall(r"```toml\n(.*?)```", (REPOSITORY / "docs/targets.md").read_text(), re.DOTALL)
+    chip = tomlkit.dumps({"chip": DEFAULTS.target("imx8mp").chip.model_dump()})
+    example = f'origins = ["simulator", "imported"]\nnbg_versions = [0x00010020]\n{chip}'
     project.write("toolchains/targets/short.toml", short)
     project.write("toolchains/targets/myboard.toml", example)
     listed = {each["name"]: each for each in json.loads(project.npuseal("targets", "--json").stdout)["targets"]}

@@ -26,7 +26,7 @@ from projects import Folder
 
 FORMATS = ("erofs", "tar", "cpio", "tar.zst", "sparse", "wic")
 # tests/images has each format's own commit. Most of what is tested here is the same for all.
-MARKS = {"folder": (), "wic": pytest.mark.slow, "squashfs": pytest.mark.slow}
+MARKS = {"folder": (), "wic": pytest.mark.slow}
 KINDS = [
     pytest.param(kind, marks=MARKS.get(kind, pytest.mark.exhaustive))
     for kind in ("folder", "ext4", "squashfs", *FORMATS)

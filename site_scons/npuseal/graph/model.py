@@ -22,6 +22,7 @@ Range = tuple[float, float]  # the least and the greatest
 
 MAX_RANK = 6
 MAX_TENSOR_BYTES = 1 << 30
+MAX_COMPUTED_VALUES = 1 << 26  # the references hold several frames of such a tensor, in float64
 MAX_NODES = 10_000
 FAR = 2**32  # an error in codes that is beyond any tolerance
 OMITTED = ""  # in place of a node's optional input, as in ONNX

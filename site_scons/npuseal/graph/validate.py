@@ -8,7 +8,17 @@ from pydantic import ValidationError
 
 from npuseal.errors import unknown
 from npuseal.graph.errors import FieldError, within
-from npuseal.graph.model import MAX_NODES, MAX_RANK, MAX_TENSOR_BYTES, OMITTED, Graph, Node, Shape, Tensor
+from npuseal.graph.model import (
+    MAX_COMPUTED_VALUES,
+    MAX_NODES,
+    MAX_RANK,
+    MAX_TENSOR_BYTES,
+    OMITTED,
+    Graph,
+    Node,
+    Shape,
+    Tensor,
+)
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import Operation
 from npuseal.schema import explain, findings
@@ -181,6 +191,8 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
     if len(shape) > MAX_RANK or tensor.nbytes > MAX_TENSOR_BYTES:
         limits = f"the limits of {MAX_RANK} axes and {MAX_TENSOR_BYTES:,} bytes"
         raise FieldError("shape", f"{list(shape)} is over {limits}")
+    if tensor.size > MAX_COMPUTED_VALUES and not (is_contract or tensor.is_constant):
+        raise FieldError("shape", f"{list(shape)} is over the limit of {MAX_COMPUTED_VALUES:,} values")
     if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
         raise FieldError("axis", f"expected an axis of a constant of shape {list(shape)}, found {tensor.axis}")
     if not is_contract and tensor.dtype != "int32" and (tensor.dtype == "int16") != (tensor.position is not None):
