@@ -183,18 +183,9 @@ def check_structure(node: Node, inputs: Sequence[Tensor], outputs: Sequence[Tens
 
 def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
     """A contract describes another compiler's work, which has more ways to quantise than the operations here."""
-    shape = tensor.shape
     if not tensor.name:
         raise FieldError("", "expected a name, found an empty one")
-    if min(shape, default=0) < 1:
-        raise FieldError("shape", f"expected one or more axes, none of them empty, found {list(shape)}")
-    if len(shape) > MAX_RANK or tensor.nbytes > MAX_TENSOR_BYTES:
-        limits = f"the limits of {MAX_RANK} axes and {MAX_TENSOR_BYTES:,} bytes"
-        raise FieldError("shape", f"{list(shape)} is over {limits}")
-    if tensor.size > MAX_COMPUTED_VALUES and not (is_contract or tensor.is_constant):
-        raise FieldError("shape", f"{list(shape)} is over the limit of {MAX_COMPUTED_VALUES:,} values")
-    if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
-        raise FieldError("axis", f"expected an axis of a constant of shape {list(shape)}, found {tensor.axis}")
+    _check_shape(tensor, is_computed=not (is_contract or tensor.is_constant))
     if not is_contract and tensor.dtype != "int32" and (tensor.dtype == "int16") != (tensor.position is not None):
         raise FieldError("position", "int16 needs a position, and no other type takes one", FIXED_POINT)
     if tensor.is_float or ((is_contract or tensor.dtype in {"int16", "int32"}) and not tensor.scales):
@@ -206,6 +197,18 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
         raise FieldError("position", "only an integer tensor without a scale can be fixed-point")
     if tensor.data is not None and tensor.is_float and not np.isfinite(tensor.codes).all():
         raise FieldError("", "expected finite numbers, found NaN or infinity")
+
+
+def _check_shape(tensor: Tensor, *, is_computed: bool) -> None:
+    shape = list(tensor.shape)
+    if min(shape, default=0) < 1:
+        raise FieldError("shape", f"expected one or more axes, none of them empty, found {shape}")
+    if len(shape) > MAX_RANK or tensor.nbytes > MAX_TENSOR_BYTES:
+        raise FieldError("shape", f"{shape} is over the limits of {MAX_RANK} axes and {MAX_TENSOR_BYTES:,} bytes")
+    if is_computed and tensor.size > MAX_COMPUTED_VALUES:
+        raise FieldError("shape", f"{shape} is over the limit of {MAX_COMPUTED_VALUES:,} values")
+    if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
+        raise FieldError("axis", f"expected an axis of a constant of shape {shape}, found {tensor.axis}")
 
 
 def _check_affine(tensor: Tensor) -> None:
