@@ -105,6 +105,7 @@ def test_the_simulator_is_ended_when_it_reports_an_mmu_exception(context):
         prober(context, "a311d").run(graph, exported(graph), {"t0": np.ones((1, 1, 32, 8, 8), np.uint8)})
 
 
+@pytest.mark.slow
 def test_a_bundle_in_simulation_mode_verifies_and_never_reaches_a_board(project):
     target = project.write(
         "toolchains/targets/imx8mp.toml", 'extends = "imx8mp"\nmode = "simulation"\nsimulator_runs_export = false'

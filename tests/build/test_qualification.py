@@ -57,6 +57,7 @@ def faulty(tmp_path_factory):
     return checkout.env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [1, 2, 3], ids=["one weight", "one zero point", "two channels swapped"])
 def test_a_fault_in_an_inner_node_is_refused_and_named(project, faulty, fault):
     node = deep(project, fault)
@@ -65,6 +66,7 @@ def test_a_fault_in_an_inner_node_is_refused_and_named(project, faulty, fault):
     assert not project.bundle("deep").exists()
 
 
+@pytest.mark.slow
 def test_a_trace_finds_the_one_wrong_node_and_none_without_the_fault(project, faulty):
     node = deep(project, 1)
     found = json.loads(project.npuseal("trace", "deep", "--json", status=1, env=faulty).stdout)
@@ -90,12 +92,14 @@ def test_the_cpu_gives_the_npus_bytes_where_the_ideal_result_does_not(project):
     assert results["cpu"] == results["strict"] != Oracle(session.graph).stream(frames.tobytes())
 
 
+@pytest.mark.slow
 def test_a_fault_beside_a_node_with_no_rule_is_not_hidden_by_its_rounding(project, faulty):
     node = deep(project, 1)
     project.edit("toolchains/targets/sim.toml", "[arithmetic]\nmultiplier_bits = 15\n", "")
     assert f"The first node at fault is Conv {node!r}" in project.scons("graph=deep", status=1, env=faulty).stderr
 
 
+@pytest.mark.slow
 def test_a_network_with_no_rules_is_checked_in_pieces_and_needs_no_tolerance(project):
     sketch = Sketch("float16")
     x = sketch.node("Tanh", sketch.node("Erf", sketch.input(400)))
@@ -118,6 +122,7 @@ def test_a_refusal_of_the_vendors_names_the_node_and_gives_the_reason(project):
     assert "support" in errors
 
 
+@pytest.mark.slow
 def test_vectors_that_a_constant_runner_would_pass_are_a_finding_that_builder_and_approver_must_accept(project):
     sketch = Sketch()
     x = sketch.node("Clip", sketch.node("Tanh", sketch.input(300)), min=5, max=5.5)

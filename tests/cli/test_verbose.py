@@ -57,6 +57,7 @@ def test_a_second_v_adds_command_lines(sealed):
     assert "--unshare-net" in sealed.npuseal("-v", "run", "-v", BUNDLE, "qualify").stderr
 
 
+@pytest.mark.slow
 def test_approving_publishing_and_auditing_log_their_steps(sealed):
     sealed.npuseal("keygen", "--out", "k")
     assert "writing" in sealed.npuseal("trust", "add", "k.pub", "-v").stderr

@@ -110,6 +110,7 @@ def snr(wanted, found):
     return 10 * np.log10(np.sum(wanted**2) / np.sum((wanted - found) ** 2))
 
 
+@pytest.mark.slow
 def test_the_figures_are_those_of_litert_against_the_sealed_runner(cubes):
     wanted = np.vstack([litert(cube(), {"x": each[None]})[0] for each in CODES]) + 3.0
     chip = on_the_simulator(cubes, CODES) + 3.0
@@ -152,6 +153,7 @@ def test_the_node_that_adds_the_error_is_blamed_and_not_those_after_it(chains):
     assert found["outputs"][0]["snr_db"] == pytest.approx(snr(wanted, (chip - 128.0) / 32), abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["onnx", "tflite"])
 def test_a_calibrated_bundle_is_compared_with_its_float_original(project, kind):
     model, samples = small_cnn()

@@ -91,6 +91,7 @@ def test_a_stored_warning_of_a_lost_output_is_a_finding():
     assert [each.finding for each in lost_outputs(warnings)] == ["lost-output"]
 
 
+@pytest.mark.slow
 def test_a_lost_output_is_refused_and_its_acceptance_follows_the_graph(project):
     onnx.save(drowned(), project / "m.onnx")
     np.savez(project / "d.npz", x=ROWS)
@@ -102,6 +103,7 @@ def test_a_lost_output_is_refused_and_its_acceptance_follows_the_graph(project):
     assert "accept=lost-output" in project.scons("graph=m", status=1).stderr
 
 
+@pytest.mark.slow
 def test_an_edited_graph_no_longer_claims_to_be_the_model(project):
     project.write("m.tflite", small_classifier())
     project.npuseal("import", "m.tflite", "--name", "m")

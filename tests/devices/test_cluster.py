@@ -116,6 +116,7 @@ def test_the_manuals_variables_turn_on_tls(project, built, tmp_path, monkeypatch
     assert all(worker.startswith("tls://") for worker in workers_of(project))
 
 
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_job_and_nothing_is_tried_again(project, tmp_path):
     dying = (
         "from npuseal.devices.virtual import VirtualDevice\nimport os\nVirtualDevice.execute = lambda *_: os._exit(1)\n"

@@ -26,6 +26,7 @@ from npuseal.tools import Tool, require
 from projects import REPOSITORY
 from standins import DROPBEAR, PARAMETERS, PROFILE, SSH_PORT, URLS, age_adbd, no_vsock, standin, standin_root, target  # noqa: F401
 
+pytestmark = pytest.mark.slow
 both = pytest.mark.parametrize("url", URLS.values(), ids=URLS)
 ADB, SSH, OLD_ADB = URLS["adb"], URLS["ssh"], "old adb"
 every = pytest.mark.parametrize("url", [ADB, SSH, OLD_ADB, DROPBEAR], ids=[*URLS, "old-adb", "dropbear"])
@@ -215,7 +216,6 @@ def test_a_lost_connection_is_recorded_and_nothing_reconnects(bench, url):
     assert "/tmp/npuseal-work exists" in bench.fails(script(COUNT), other)["error"]
 
 
-@pytest.mark.slow
 @every
 def test_a_hang_ends_at_the_wall_time_limit_with_the_program_gone(bench, url):
     text = f"{COUNT}echo $$; trap '' HUP TERM; exec sleep 600"
@@ -356,7 +356,6 @@ def nbg(bundle):
         return archive.extractfile("graph.nb").read()
 
 
-@pytest.mark.slow
 @both
 def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, project, built, url):
     folder = standin.folder(project, needs_sandbox=True)
@@ -377,7 +376,6 @@ def test_a_build_on_the_stand_in_gives_the_local_nbg_and_streams(standin, projec
     assert not any((standin.root / "tmp").iterdir())
 
 
-@pytest.mark.slow
 def test_a_device_checks_a_network_in_pieces_and_traces_it(standin, project):
     folder = standin.folder(project, needs_sandbox=True)
     folder.scons("graph=mask_estimator", "target=standin", f"device={DROPBEAR}")

@@ -39,6 +39,7 @@ def create(folder, recipe, **options):
     return conan(folder, "create", recipe, "--profile:host=./aarch64", f"--profile:build={PROFILE}", **options)
 
 
+@pytest.mark.slow
 def test_a_boards_tim_vx_comes_from_a_package(user, context):
     argument = "sdk=conan:board-tim-vx/1.2.22"
     assert "Conan cannot install board-tim-vx/1.2.22" in user.scons("graph=erf_mask", argument, status=3).stderr

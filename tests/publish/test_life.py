@@ -119,6 +119,7 @@ def test_an_earlier_approval_that_was_altered_fails_an_audit(product):
     assert audit(product, 1)[1] == ["extra", "untrusted"]
 
 
+@pytest.mark.slow
 def test_libraries_and_prefixes_on_other_partitions(product):
     product.write("root/etc/fstab", "/dev/mmcblk0p3 /data ext4 defaults 0 2\n")
     product.write("root/etc/ld.so.conf", "/vendor/lib\n")

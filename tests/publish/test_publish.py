@@ -85,6 +85,7 @@ def rollback(shop, image, trust=None):
         return Publisher(project, load_trust(project, trust), tree).rollback("erf_mask")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_publish_again_upgrade_and_roll_back(shop, built, make_image, kind):
     image = make_image(kind)
@@ -440,6 +441,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_what_a_killed_prune_leaves_is_seen_and_cleared(shop, make_image):
     put(shop, image := make_image(), OLD)
     put(shop, image, NEW)
@@ -461,6 +463,7 @@ def test_a_publish_that_is_told_to_end_leaves_no_copy_of_the_partition(shop, mak
     assert (list(scratch.iterdir()), list(tmp_path.glob(".*")), image.read_bytes()) == ([], [], before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_full_disk_leaves_the_old_state_and_the_next_run_succeeds(shop, make_image, tmp_path, kind):
     put(shop, image := make_image(kind), OLD)
@@ -475,6 +478,7 @@ def test_a_full_disk_leaves_the_old_state_and_the_next_run_succeeds(shop, make_i
     assert "Published into" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_several_publishers_at_once(shop, make_image, kind):
     image, bundles = make_image(kind), [NEW, OTHER] * (4 if kind == "folder" else 2)

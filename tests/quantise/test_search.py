@@ -61,6 +61,7 @@ def test_one_sample_is_not_clipped_because_its_errors_happen_to_cancel(context):
     assert search.narrow[sums].scale * 255 > 0.8 * (4**2 + 8**2)
 
 
+@pytest.mark.slow
 def test_it_widens_the_layers_that_need_it_within_the_budget(context):
     model = lopsided()
     (narrow, _), (wide, notes) = searched(model, budget=1), searched(model)
@@ -107,6 +108,7 @@ def test_a_choice_that_cannot_be_compiled_ends_the_search_and_not_the_build(monk
     assert "cannot be compiled: it crashed" in "".join(notes)
 
 
+@pytest.mark.slow
 def test_samples_move_per_channel_layers_to_the_nn_engine(context):
     own, _ = imported(data := small_classifier(axis=0))
     (x,) = own.select(own.inputs)

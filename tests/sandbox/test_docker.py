@@ -32,7 +32,7 @@ BUILD = (sys.executable, "-m", "SCons", "-Q", "graph=erf_mask", "sandbox=docker"
 # The setting belongs to the namespace made here; the host's is untouched.
 NO_USER_NAMESPACES = ("unshare", "-Ur", "sh", "-c", 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"', "sh")
 
-pytestmark = pytest.mark.usefixtures("engine")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("engine")]
 
 
 @pytest.fixture

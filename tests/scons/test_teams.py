@@ -38,6 +38,7 @@ def test_a_warm_cache_compiles_nothing_even_with_no_tools(warm, project, built, 
     assert os.access(project / "build/sim/erf_mask/bin/run", os.X_OK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["flip", "empty", "swap"])
 def test_an_altered_entry_is_a_miss_and_is_reported_and_mended(warm, project, built, harm):
     entries = sorted(shutil.copytree(warm, project / "cache").glob("*/*"))
@@ -77,6 +78,7 @@ def test_a_workers_refusal_keeps_its_status(project):
     assert "was not started" in project.scons("graph=erf_mask", "target=wave", "-j2", status=3).stderr
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_take_turns(project, built):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda bins: project.scons("graph=erf_mask", f"param.bins={bins}"), (481, 257)))

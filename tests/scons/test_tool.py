@@ -109,6 +109,7 @@ Default(env.NpuBundle(model="net.tflite"))"""
     assert "out/net.tflite: expected a TFLite model" in project.scons(status=2).stderr
 
 
+@pytest.mark.slow
 def test_cleaning_everything_removes_a_models_bundle_too(project):
     project.write("net.tflite", small_classifier())
     project.write("dist/theirs-sim.tar", b"not built here")
@@ -121,6 +122,7 @@ def test_cleaning_everything_removes_a_models_bundle_too(project):
     assert not (project / "build/sim/net").exists()
 
 
+@pytest.mark.slow
 def test_publishing_waits_for_the_image_and_needs_an_approval(rebuilt):
     rebuilt.write(
         "SConstruct",

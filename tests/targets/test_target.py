@@ -44,6 +44,7 @@ def test_a_wrong_base_names_its_file(tmp_path, texts, message):
         with_targets(tmp_path, **texts).target("a")
 
 
+@pytest.mark.slow
 def test_a_build_warns_of_the_usual_driver_until_its_base_names_a_newer_one(project):
     project.write("toolchains/targets/ours.toml", 'extends = "base"')
     project.write("toolchains/targets/base.toml", 'extends = "a311d"')

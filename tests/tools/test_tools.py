@@ -132,6 +132,7 @@ def test_concurrent_fetches_download_once_and_later_ones_need_no_server(checkout
     assert (folders.pop() / "bin/tiny").read_text() == "1"
 
 
+@pytest.mark.slow
 def test_a_killed_fetch_does_no_harm(checkout, channel):
     channel.open.clear()
     with start_fetch(checkout) as process:
@@ -179,6 +180,7 @@ def test_a_changed_lock_changes_the_pin_and_fetches_anew(checkout, channel):
     assert [(folder / "bin/tiny").read_text() for folder in (old, fetch(checkout))] == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_change_in_any_fetched_file_and_its_fix_works(checkout):
     (fetch(checkout) / "etc/tiny.conf").write_text("altered")
     tools, conan_home = diagnose(checkout, status=1)["tools"], Path(checkout.env["NPUSEAL_HOME"], "conan")
@@ -194,6 +196,7 @@ def test_doctor_names_a_home_that_cannot_be_used(project):
     assert "Set NPUSEAL_HOME" in output
 
 
+@pytest.mark.slow
 def test_doctor_passes_where_a_build_does(built):
     checks = diagnose(built, status=0)
     assert "every file is as it was fetched" in checks["tools"]["found"]
