@@ -85,6 +85,13 @@ def residual(s):
     return s.node("Conv", y, s.constant(8, 8, 1, 1))
 
 
+def recurrent_cache(s):
+    past = s.input(3, 1, 16, scale=1 / 128)
+    state = s.node("Tanh", s.node("Add", s.input(1, 16), s.input(1, 16, scale=0.02)), like=past)
+    kept = s.node("Slice", past, like=past, starts=[0], ends=[2], axes=[0])
+    return s.node("Concat", kept, s.node("Reshape", state, like=past, shape=[1, 1, 16]), axis=0, like=past)
+
+
 def widened_relu(s):
     x = s.node("Conv", s.input(1, 8, 8, 8), s.constant(8, 8, 3, 3))
     x, s.dtype = s.node("Relu", x, like=x), "int16"
@@ -96,6 +103,7 @@ SHOWN_BY = {
     "add_zero_biases": [lambda s: s.node("Conv", s.input(1, 4, 6, 6), s.constant(4, 1, 3, 3, axis=0), group=4)],
     "fold_axes": [MANY_AXES["Pad-1x3x1x1x4"]],
     "folding_switches": [saturated_then_scaled],
+    "recurs_with_a_cache": [recurrent_cache],
     "reduction_switches": [CASES["ReduceSum"]],
     "skips_columns": [CASES["Slice"], lambda s: moved(s, "Slice", starts=[0], ends=[5], axes=[3], steps=[3])],
     "adds_loosely": [residual],

@@ -45,9 +45,16 @@ def fault(way_round: str) -> Callable[[F], F]:
 
 
 @fault("Every compiler is told not to")
-def folding_switches() -> dict[str, str]:
+def folding_switches() -> list[str]:
     """A Mul or Add is folded into the layer before it, whose saturation is often a model's Relu and is then lost."""
-    return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": "-add2bias:0 -convadd:0 -fusemul2conv:0 -muladd2bn:0"}
+    return ["add2bias", "convadd", "fusemul2conv", "muladd2bn"]
+
+
+@fault("The compiler is told to leave that stage out, which makes some large pools slower")
+def recurs_with_a_cache(nodes: Sequence[Node]) -> list[str]:
+    """The compiler's pipeline stage aborts on some graphs with a Tanh, and a Slice or Split that is joined again."""
+    used = {node.op for node in nodes}
+    return ["swPipeline"] if {"Tanh", "Concat"} <= used and used & {"Slice", "Split"} else []
 
 
 @fault("TIM-VX is told to use the shaders")
@@ -62,9 +69,10 @@ def adds_loosely(chip_faults: Sequence[str]) -> dict[str, str]:
     return {"VIV_VX_DISABLE_NN_TENSOR_ADD": "1"} if "adds_loosely" in chip_faults else {}
 
 
-def switches(chip_faults: Sequence[str]) -> dict[str, str]:
+def switches(chip_faults: Sequence[str], nodes: Sequence[Node]) -> dict[str, str]:
     """The compiler's environment."""
-    return folding_switches() | reduction_switches() | adds_loosely(chip_faults)
+    left_out = " ".join(f"-{name}:0" for name in (*folding_switches(), *recurs_with_a_cache(nodes)))
+    return {"VIV_VX_ENABLE_GRAPH_TRANSFORM": left_out} | reduction_switches() | adds_loosely(chip_faults)
 
 
 @fault("A Gather picks the columns")

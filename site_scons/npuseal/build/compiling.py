@@ -38,7 +38,7 @@ def compile_graph(build: Build) -> Compiled:
     graph, target, prober = build.graph, build.target, build.prober
     is_export, limits = prober.is_virtual and target.mode == "export", build.context.limits(graph)
     task = vendor.compile_task(
-        build.checked_binary("compile"), limits, build.libraries, build.target.faults, is_export=is_export
+        build.checked_binary("compile"), limits, build.libraries, target.faults, graph.nodes, is_export=is_export
     )
     with prober.naming_the_node(graph):
         data = vendor.compile_twice(prober.compiler, task)

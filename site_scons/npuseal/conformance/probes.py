@@ -101,7 +101,7 @@ class Prober:
         program = self.context.programs(self.target).compile_program(graph, plan).binary
         self._check("compile", policy.Subject(parse_elf(program, "probe"), self.target, graph, sealed_plan=plan))
         return vendor.compile_task(
-            program, self.context.limits(graph), self.libraries, self.target.faults, is_export=is_export
+            program, self.context.limits(graph), self.libraries, self.target.faults, graph.nodes, is_export=is_export
         )
 
     def expected_arithmetic(self, graph: Graph) -> Arithmetic:

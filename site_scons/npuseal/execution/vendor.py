@@ -16,7 +16,7 @@ from npuseal.bundle.members import ORIGINAL, TWIN
 from npuseal.conformance.comparison import Comparison, compare
 from npuseal.devices.device import Device, Task, nbg_written
 from npuseal.errors import BlockedError, RefusedError
-from npuseal.graph.model import Graph
+from npuseal.graph.model import Graph, Node
 from npuseal.graph.timeouts import is_large, work_of
 from npuseal.nbg import Nbg
 from npuseal.nbg.layout import V1_20
@@ -87,12 +87,13 @@ def compile_task(
     limits: Limits,
     libraries: Mapping[str, Bytes] | None = None,
     chip_faults: Sequence[str] = (),
+    nodes: Sequence[Node] = (),
     *,
     is_export: bool = False,
 ) -> Task:
     staged = {"bin/compile": program, **(libraries or {})}
     task = Task(staged, ["bin/compile", "--a1"], limits, fetch=True, profile=True, is_export=is_export)
-    return replace(task, environment=faults.switches(chip_faults))
+    return replace(task, environment=faults.switches(chip_faults, nodes))
 
 
 def compile_once(logging_device: LoggingDevice, name: str, task: Task) -> bytes:
