@@ -93,6 +93,25 @@ def test_sums_next_to_a_tie_round_as_on_the_chip(context, target, x_zero, multip
         assert modelled(graph, rule, target).stream(packed) != Oracle(graph).stream(packed)
 
 
+@pytest.mark.parametrize(
+    ("target", "rule"), [("imx8mp", "nn-product"), ("a733", "nn-product"), ("a733", "nn-channel-product")]
+)
+def test_a_multiplier_is_the_chips_to_its_last_bit(context, target, rule):
+    """With sums of many millions next to a tie, the order in which three scales are combined shows."""
+    builder, random, is_per_channel = GraphBuilder("multipliers"), np.random.default_rng(0), "channel" in rule
+    builder.input("x", [1, 1, 16, 16], Encoding(dtype="int8", scales=[x_scale := np.float32(0.0217)]))
+    for layer in range(8):
+        scales, y_scale = np.float32(random.uniform(1e-4, 3e-4, 8 if is_per_channel else 1)), random.uniform(0.5, 0.9)
+        ties = np.rint((random.integers(60, 120, 8) + 0.5) * y_scale / x_scale / scales).astype(np.int32)
+        axis = 0 if is_per_channel else None
+        builder.constant(f"w{layer}", np.ones((8, 1, 1, 1), np.int8), Encoding(dtype="int8", scales=scales, axis=axis))
+        builder.constant(f"b{layer}", ties, Encoding(dtype="int32", scales=scales * x_scale, axis=axis))
+        builder.node("Conv", ["x", f"w{layer}", f"b{layer}"], {f"y{layer}": Encoding(dtype="int8", scales=[y_scale])})
+    frames = {"x": np.arange(-128, 128, dtype=np.int8).reshape(1, 1, 1, 16, 16)}
+    comparison, rules = simulate(context, builder.build([f"y{layer}" for layer in range(8)]), target, frames)
+    assert (comparison.differing, set(rules)) == (0, {rule})
+
+
 def test_the_profile_has_the_graphs_names_and_shows_what_was_fused(context):
     sketch = Sketch("int8")
     x = sketch.node("Relu", first := conv(sketch, (1, 3, 8, 8), (4, 3, 3, 3), strides=[2, 2]))

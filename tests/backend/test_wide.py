@@ -1,8 +1,10 @@
 """16-bit fixed point through the real compiler and simulator."""
 
+import numpy as np
 import pytest
 
 from cases import CASES, conv
+from npuseal import Encoding, GraphBuilder
 from npuseal.errors import InputError
 from sketches import Sketch, simulate
 
@@ -28,6 +30,18 @@ def test_a_wide_node_is_exact(context, case):
     comparison, rules = simulate(context, sketch.graph(CASES[case](sketch)), "imx8mp")
     assert "unmodelled" not in rules
     assert comparison.differing == 0
+
+
+@pytest.mark.parametrize("op", ["Sigmoid", "Tanh", "Swish", "HardSwish"])
+def test_every_wide_code_of_a_table_is_exact_at_coarse_and_fine_positions(context, op):
+    builder = GraphBuilder("tables")
+    for name, position, finer in (("coarse", 10, 0), ("middle", 12, 1), ("fine", 15, 3)):
+        builder.input(name, [256, 256], Encoding(dtype="int16", position=position))
+        builder.node(op, [name], {f"{name}_y": Encoding(dtype="int16", position=position + finer)})
+    graph = builder.build(["coarse_y", "middle_y", "fine_y"])
+    frames = dict.fromkeys(graph.inputs, np.arange(-(2**15), 2**15, dtype=np.int16).reshape(1, 256, 256))
+    comparison, rules = simulate(context, graph, "imx8mp", frames)
+    assert (comparison.differing, set(rules)) == (0, {"tp-activation"})
 
 
 @pytest.mark.parametrize("target", ["sim", *(pytest.param(x, marks=pytest.mark.slow) for x in ("imx8mp", "a311d"))])

@@ -9,9 +9,20 @@ from npuseal.graph.model import Array, Tensor
 F32 = np.float32
 
 
-def requantise(sums: Array, x_scale: float, weight_scale: float | Array, y: Tensor, multiplier_bits: int) -> Array:
+def requantise(sums: Array, x_scale: float, weight_scale: float, y: Tensor, multiplier_bits: int) -> Array:
+    """The driver works the multiplier out in float32."""
+    return _multiplied(sums, F32(x_scale) * F32(weight_scale) / F32(y.scale), y, multiplier_bits)
+
+
+def requantise_channels(sums: Array, x: Tensor, weights: Tensor, y: Tensor, multiplier_bits: int) -> Array:
+    """These multipliers it works out in float64, and rounds once."""
+    scales = np.array(weights.scales, F32).astype(np.float64) * F32(x.scale) / F32(y.scale)
+    return _multiplied(sums, scales.astype(F32), y, multiplier_bits)
+
+
+def _multiplied(sums: Array, scale: np.float32 | Array, y: Tensor, multiplier_bits: int) -> Array:
     """The exact sums are multiplied by a float32 whose mantissa is cut short, and then rounded once, ties to even."""
-    mantissa, exponent = np.frexp(np.float64(F32(x_scale) * F32(weight_scale) / F32(y.scale)))
+    mantissa, exponent = np.frexp(np.float64(scale))
     multiplier = np.ldexp(np.floor(mantissa * 2 ** (multiplier_bits + 1)), exponent - multiplier_bits - 1)
     codes, limits = np.multiply(sums, multiplier, dtype=np.float64), np.iinfo(y.dtype)
     np.rint(codes, out=codes)

@@ -129,8 +129,8 @@ def _is_per_channel(_: Operation, inputs: list[Tensor]) -> bool:
 @rule("nn-channel-product", PRODUCTS, NN, applies=_is_per_channel)
 def nn_channel_product(site: Site) -> Function:
     """The same, with a multiplier for each channel."""
-    scales = site.x.scale, np.array(site.inputs[1].scales)
-    return _product(site, lambda summed, bias: nn.requantise(summed + bias, *scales, site.y, site.chip.multiplier_bits))
+    weights, bits = site.inputs[1], site.chip.multiplier_bits
+    return _product(site, lambda summed, bias: nn.requantise_channels(summed + bias, site.x, weights, site.y, bits))
 
 
 @rule("nn-add", (Add, Sub), NN, bound=lambda site: nn.add_bound(site.inputs[0], site.inputs[1], site.y))

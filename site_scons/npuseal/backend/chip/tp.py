@@ -94,9 +94,9 @@ def _erf_series(x: Array) -> Array:
     return np.where(abs(x) < 3, total * np.float32(2 / np.sqrt(np.pi)), np.sign(x))
 
 
-def _sigmoid(x: Array) -> Array:
+def _one_plus_exp(x: Array) -> Array:
     """Each step rounds to float32. NumPy's own float32 exponential depends on the processor."""
-    return np.asarray(1 / (1 + _float32(np.exp(np.minimum(-x, 80), dtype=np.float64))))
+    return np.asarray(1 + _float32(np.exp(np.minimum(x, 80), dtype=np.float64)))
 
 
 def _tanh(x: Array) -> Array:
@@ -123,9 +123,9 @@ def _expm1(x: Array) -> Array:
 # How the vendor computes a function of float32, where that is not its ideal value rounded once.
 TIM_VX_FUNCTIONS: dict[type[Operation], Function] = {activations.Erf: _erf_series}
 DRIVER_FUNCTIONS: dict[type[Operation], Function] = {
-    activations.Sigmoid: _sigmoid,
+    activations.Sigmoid: lambda x: 1 / _one_plus_exp(-x),
     activations.Tanh: _tanh,
-    activations.Swish: lambda x: x * _sigmoid(x),
+    activations.Swish: lambda x: x / _one_plus_exp(-x),
 }
 
 
