@@ -12,7 +12,7 @@ from npuseal.backend import table
 from npuseal.backend.native.programs import SOURCES
 from npuseal.backend.native.render import c_string
 from npuseal.devices.device import Task
-from npuseal.errors import RefusedError
+from npuseal.errors import BlockedError, RefusedError
 from npuseal.execution.vendor import LoggingDevice, compile_task, compile_twice, lines_that_matter
 from npuseal.policy.elf import parse_elf
 from npuseal.sandbox import Limits, Outcome
@@ -124,6 +124,13 @@ class Scripted:
 def test_status_zero_alone_proves_nothing(tmp_path, results, message):
     with pytest.raises(RefusedError, match=message):
         compile_twice(LoggingDevice(Scripted(*results), tmp_path), compile_task(b"", LIMITS))
+
+
+def test_a_simulator_without_memory_blames_no_node(tmp_path):
+    device = Scripted()
+    device.origin, device.execute = "simulator", lambda _: Outcome(1, b"Failed to allocate enough memory", b"", {})
+    with pytest.raises(BlockedError, match="ran out of its emulated memory"):
+        compile_twice(LoggingDevice(device, tmp_path), compile_task(b"", LIMITS))
 
 
 def test_the_vendors_first_complaint_is_shown():

@@ -5,7 +5,9 @@ import pytest
 
 from cases import CASES, conv
 from npuseal import Encoding, GraphBuilder
-from npuseal.errors import InputError
+from npuseal.errors import InputError, RefusedError
+from npuseal.quantise.encodings import encoded, fitting
+from npuseal.quantise.legalise import legalise
 from sketches import Sketch, simulate
 
 EXACT = (
@@ -32,16 +34,36 @@ def test_a_wide_node_is_exact(context, case):
     assert comparison.differing == 0
 
 
-@pytest.mark.parametrize("op", ["Sigmoid", "Tanh", "Swish", "HardSwish"])
-def test_every_wide_code_of_a_table_is_exact_at_coarse_and_fine_positions(context, op):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("Swish", "Relu", "Gelu", "Gelu-tanh", "Mish", "Elu", "Log", "Softplus"),
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("Sigmoid", "Tanh", "HardSwish", "Erf", "Exp", "Abs")),
+    ],
+)
+def test_every_wide_code_of_an_activation_is_exact_at_coarse_and_fine_positions(context, case):
+    op, _, approximate = case.partition("-")
+    attributes = {"approximate": approximate} if approximate else {}
     builder = GraphBuilder("tables")
     for name, position, finer in (("coarse", 10, 0), ("middle", 12, 1), ("fine", 15, 3)):
         builder.input(name, [256, 256], Encoding(dtype="int16", position=position))
-        builder.node(op, [name], {f"{name}_y": Encoding(dtype="int16", position=position + finer)})
+        builder.node(op, [name], {f"{name}_y": Encoding(dtype="int16", position=position + finer)}, attributes)
     graph = builder.build(["coarse_y", "middle_y", "fine_y"])
     frames = dict.fromkeys(graph.inputs, np.arange(-(2**15), 2**15, dtype=np.int16).reshape(1, 256, 256))
     comparison, rules = simulate(context, graph, "imx8mp", frames)
-    assert (comparison.differing, set(rules)) == (0, {"tp-activation"})
+    assert "unmodelled" not in rules
+    assert comparison.differing == 0
+
+
+def test_an_activation_is_never_given_a_position_that_the_vendor_gets_wrong(context):
+    builder = GraphBuilder("faint")
+    builder.input("x", [1, 256], fine := Encoding(dtype="int16", position=18))
+    builder.node("Erf", ["x"], {"y": fine})
+    with pytest.raises(RefusedError):
+        simulate(context, graph := builder.build(["y"]), "imx8mp")
+    narrow = graph.with_tensors([encoded(graph.by_name["x"], fitting(-0.1, 0.1, "uint8"))])
+    assert [simulate(context, legalise(each)[0], "imx8mp")[0].differing for each in (graph, narrow)] == [0, 0]
 
 
 @pytest.mark.parametrize("target", ["sim", *(pytest.param(x, marks=pytest.mark.slow) for x in ("imx8mp", "a311d"))])

@@ -157,7 +157,7 @@ class ExecutionContext:
         scaled = {
             "cpu_seconds": seconds,
             "wall_seconds": seconds,
-            "memory_mib": 2048 + 32 * tensors_mib,
+            "memory_mib": max(2048, 3 * len(graph.nodes) // 2) + 32 * tensors_mib,
             "file_mib": 64 + 4 * tensors_mib + (frames * (graph.frame_bytes(graph.outputs) + 64) >> 20),
         }
         return Limits.model_validate(scaled | {key: int(value) for key, value in self.settings.limits})

@@ -32,6 +32,7 @@ SHARED_WORK, MAX_PARTS = 1_000_000, 8  # multiplications in a frame; simulators 
 
 ALARMING = re.compile(r"^E \[|error|exception|assert|fail|cannot|not support|invalid", re.IGNORECASE)
 UNKNOWN_CHIP = b"Warning: not found GPU configuration"
+NO_MEMORY = b"Failed to allocate enough memory"
 
 
 class UnknownChipError(BlockedError):
@@ -66,6 +67,9 @@ class LoggingDevice:
         if outcome.status != 0:
             if UNKNOWN_CHIP in _printed(task, outcome):
                 raise UnknownChipError("the simulator does not know the target's chip.name")
+            if NO_MEMORY in _printed(task, outcome) and self.device.origin == "simulator":
+                limit = f"limit.memory_mib, which is {task.limits.memory_mib}"
+                raise BlockedError(f"{self.device.description} ran out of its emulated memory", f"Raise {limit}.")
             raise self.failure(name, task, outcome, outcome.ending)
         return outcome
 

@@ -10,7 +10,7 @@ import numpy as np
 from npuseal.errors import RefusedError
 from npuseal.graph.model import Encoding, Graph, Node, Tensor
 from npuseal.graph.ops import operation_of
-from npuseal.graph.ops.activations import Clip, Requantize
+from npuseal.graph.ops.activations import Activation, Clip, Requantize
 from npuseal.graph.ops.layout import Reshape
 from npuseal.graph.passes import run_passes
 from npuseal.graph.passes.rewriter import Rewriter
@@ -20,6 +20,7 @@ from npuseal.quantise.ranges import MASK_ADVICE, UNBOUNDED
 from npuseal.quantise.state import with_matching_state
 
 LARGEST_BIAS = 2**30  # in codes, which leaves room for the sums
+FINEST_ACTIVATED = Encoding(dtype="int16", position=15)  # the vendor's activations are wrong on anything finer
 
 
 def finish(graph: Graph, narrow: Mapping[str, Encoding] | None = None) -> tuple[Graph, list[str]]:
@@ -36,6 +37,8 @@ def legalise(graph: Graph, narrow: Mapping[str, Encoding] | None = None) -> tupl
     graph = with_clamps(graph, bits=16)
     affine = [x for x in graph.tensors if x.dtype == "int16" and x.scales and not x.is_constant]
     graph = graph.with_tensors(encoded(x, fitting(x.span[0], x.span[1], "int16")) for x in affine)
+    activated = (graph.by_name[node.inputs[0]] for node in graph.nodes if isinstance(operation_of(node), Activation))
+    graph = graph.with_tensors(encoded(x, FINEST_ACTIVATED) for x in activated if _is_too_fine(x))
     legaliser = _Legaliser(graph, narrow or {})
     legaliser.notes += ["16-bit tensors become fixed-point, with a power of two for a scale"] * bool(affine)
     for node in graph.nodes:
@@ -79,14 +82,16 @@ class _Legaliser:
             elif x.is_constant:
                 inputs.append(self._constant(node, x, dtype, inputs))
             else:
-                inputs.append(self._variable(x, dtype))
+                inputs.append(self._variable(x, dtype, is_activated=isinstance(operation, Activation)))
         self.rewriter.add(operation, [each.name for each in inputs], node.outputs, node.name)
 
-    def _variable(self, x: Tensor, dtype: str) -> Tensor:
+    def _variable(self, x: Tensor, dtype: str, *, is_activated: bool) -> Tensor:
         if x.dtype == dtype:
             return x
         chosen = self.narrow.get(x.name) if x.bits == 16 else None
-        if (key := (x.name, chosen if chosen and chosen.dtype == dtype else _nearest(x, dtype))) not in self._converted:
+        encoding = chosen if chosen and chosen.dtype == dtype else _nearest(x, dtype)
+        key = x.name, FINEST_ACTIVATED if is_activated and _is_too_fine(encoding) else encoding
+        if key not in self._converted:
             self._converted[key] = self._defined(encoded(x, key[1]), dtype)
             self.rewriter.add(Requantize(), [x.name], [self._converted[key].name])
         return self._converted[key]
@@ -146,6 +151,10 @@ class _Legaliser:
 
     def _defined(self, like: Tensor, suffix: str, **changes: object) -> Tensor:
         return self.rewriter.tensors[self.rewriter.define(like, suffix, **changes)]
+
+
+def _is_too_fine(encoding: Encoding) -> bool:
+    return encoding.dtype == "int16" and encoding.scale < FINEST_ACTIVATED.scale
 
 
 def _nearest(x: Tensor, dtype: str) -> Encoding:

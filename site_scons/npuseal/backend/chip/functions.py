@@ -18,7 +18,9 @@ def _exp2(x: Array) -> Array:
 
 
 def _log2(x: Array) -> Array:
-    return np.asarray(np.log2(x, dtype=np.float64), F32)
+    """It is rounded towards zero."""
+    nearest = np.asarray(exact := np.log2(x, dtype=np.float64), F32)
+    return np.where(abs(nearest) > abs(exact), np.nextafter(nearest, F32(0)), nearest)
 
 
 FUNCTIONS: dict[str, Callable[[Array], Array]] = {

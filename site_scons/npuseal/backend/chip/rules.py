@@ -1,6 +1,6 @@
 """Each way in which a chip computes a node: where it applies, how far it may be from the ideal, and its codes.
 
-Bundles name their rules, so a released rule keeps its name and its results. Add another.
+Bundles name their rules, so a released rule keeps its name, and each result that the simulator shares. Add another.
 """
 
 import math

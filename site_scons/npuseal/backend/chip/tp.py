@@ -39,7 +39,7 @@ def activation(operation: Operation, x: Tensor, y: Tensor) -> Array:
         return np.asarray(operation.evaluate(reals.astype(np.float64)))
 
     function = DRIVER_FUNCTIONS.get(type(operation), ideal)
-    if isinstance(operation, activations.Relu | activations.LeakyRelu | activations.Abs):
+    if isinstance(operation, activations.Relu | activations.LeakyRelu | activations.Abs) and x.position is None:
         # Scaling commutes with these, so the table is in steps of the input and both scales come after it.
         return _output(_interpolate(function, _steps(x)), _scale(x) / _scale(y), y)
     return _tabulated(function, x, y, odd=isinstance(operation, activations.Tanh))
@@ -52,7 +52,7 @@ def lookup(operation: Operation, x: Tensor, y: Tensor) -> Array:
     """
     positive = (np.arange(16, 496, dtype=np.uint16) << 6).view(np.float16)  # every normal float16 of 5 significant bits
     points = _float32(np.concatenate([-positive[::-1], [0], positive]))
-    samples = np.asarray(TIM_VX_FUNCTIONS.get(type(operation), operation.evaluate)(points), np.float32)
+    samples = _float32(_sampled(operation, points))
 
     def function(reals: Array) -> Array:
         above = np.clip(np.searchsorted(points, reals), 1, len(points) - 1)
@@ -60,7 +60,10 @@ def lookup(operation: Operation, x: Tensor, y: Tensor) -> Array:
         width = high - low
         return np.asarray((high - reals) / width * samples[above - 1] + (reals - low) / width * samples[above])
 
-    return _tabulated(function, x, y)
+    codes = _tabulated(function, x, y)
+    if isinstance(operation, activations.Log):  # an entry that is no number is read as the largest
+        codes[_steps(x) * x.scale <= -SMALLEST_ENTRY] = np.iinfo(y.dtype).max
+    return codes
 
 
 def fully_connected(sums: Array, x: Tensor, weights: Tensor, y: Tensor) -> Array:
@@ -79,6 +82,25 @@ def running_sums(codes: Array, filters: Array, bias: Array) -> Array:
     terms = rows * filters
     terms[..., 0] += _float32(np.ldexp(np.trunc(np.ldexp(mantissas, 24)), exponents - 24))
     return np.asarray(np.cumsum(terms, -1, out=terms)[..., -1], np.float64)
+
+
+@np.errstate(all="ignore")
+def _sampled(operation: Operation, x: Array) -> Array:
+    """What TIM-VX makes of float32 values, where that is not the ideal result rounded once."""
+    match operation:
+        case activations.Erf():
+            return _erf_series(x)
+        case activations.Gelu(approximate="none"):
+            return np.asarray(x / 2 * (1 + _erf_series(x / np.float32(np.sqrt(2)))))
+        case activations.Gelu():
+            inner = np.float32(np.sqrt(2 / np.pi)) * (x + np.float32(0.044715) * x * x * x)
+            return np.asarray(x * _float32((1 + np.tanh(inner, dtype=np.float64)) / 2))
+        case activations.Mish():
+            softplus = _float32(np.log(_one_plus_exp(x), dtype=np.float64))
+            return np.asarray(x * np.tanh(softplus, dtype=np.float64))
+        case activations.Elu(alpha=alpha):
+            return np.where(x < 0, _float32(np.exp(x, dtype=np.float64)) * np.float32(alpha) - np.float32(alpha), x)
+    return np.asarray(operation.evaluate(x))
 
 
 def _erf_series(x: Array) -> Array:
@@ -120,8 +142,7 @@ def _expm1(x: Array) -> Array:
     return np.asarray(np.where(k < -1, (1 + reduced) * power - 1, (1 - 1 / power + reduced) * power))
 
 
-# How the vendor computes a function of float32, where that is not its ideal value rounded once.
-TIM_VX_FUNCTIONS: dict[type[Operation], Function] = {activations.Erf: _erf_series}
+# How the driver computes a function of float32, where that is not its ideal value rounded once.
 DRIVER_FUNCTIONS: dict[type[Operation], Function] = {
     activations.Sigmoid: lambda x: 1 / _one_plus_exp(-x),
     activations.Tanh: _tanh,
