@@ -105,7 +105,7 @@ def test_a_network_with_no_rules_is_checked_in_pieces_and_needs_no_tolerance(pro
     x = sketch.node("Tanh", sketch.node("Erf", sketch.input(400)))
     write(project, "halves", sketch, sketch.node("Sigmoid", x))
     summary = project.scons("graph=halves").stdout
-    assert "for 3 nodes with no rule ('t1', 't2', 't3'); 2 inner tensors compared too" in summary
+    assert "for 3 nodes with no rule (Erf 't1', Tanh 't2', Sigmoid 't3'); 2 inner tensors compared too" in summary
     assert "compared with the vendor's own results, which were checked in pieces: 0 of" in summary
     assert "passed" in project.npuseal("run", project.bundle("halves"), "qualify").stdout
     evidence = json.loads(project.npuseal("run", project.bundle("halves"), "stream", "--frames", "3", "--json").stdout)

@@ -6,6 +6,7 @@ import json
 import math
 import shutil
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,21 @@ import pytest
 
 from bundles import DEFAULTS, flipped, resealed, verified
 from graphs import graph_from, npy
+from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.backend.lookup import lookup_table
+from npuseal.conformance.comparison import compare
 from npuseal.devices.device import Task
 from npuseal.errors import InputError, RefusedError
 from npuseal.execution.evidence import read_evidence
 from npuseal.execution.frames import decode_inputs, encode_outputs, replay, write_pack
-from npuseal.execution.modes import Modes, Runnable
+from npuseal.execution.modes import Modes, Result, Runnable
 from npuseal.execution.readings import fnv1a, judge_bench, judge_soak
 from npuseal.execution.record import run_and_record
 from npuseal.execution.spool import Spool
 from npuseal.execution.vendor import LoggingDevice, WrongResultsError
 from npuseal.frontends.yaml.load import load_graph
 from npuseal.graph.oracle import Oracle
-from npuseal.sandbox import Limits
+from npuseal.sandbox import Limits, Outcome
 from sketches import Sketch
 
 X = np.random.default_rng(0).integers(0, 256, (5, 481), np.uint8)
@@ -169,6 +172,16 @@ def test_wrong_values_are_recorded_and_stop_approval(built, context, project):
     assert "gave wrong values in soak" in project.npuseal("approve", "b.tar", "--key", "k.key", status=1).stderr
     project.write("b.tar", resealed(built.bundle().read_bytes(), linked_against="sdk"))
     assert "lib/libtim-vx.so" in project.npuseal("verify", "b.tar", status=1).stderr
+
+
+def test_a_pass_with_differences_says_what_was_allowed(built, context, tmp_path):
+    exact = Runnable.of(verified(built.bundle().read_bytes()).bundle)
+    graph, device = exact.graph.replace(tolerance=1), LoggingDevice(context.device(DEFAULTS.target("sim")), tmp_path)
+    modes = Modes(replace(exact, graph=graph, arithmetic=choose_arithmetic(graph, None, None)), context, device)
+    result = Result(Outcome(0, b"", b""), compare(graph, bytes(481), b"\1" * 481), None)
+    stream, qualify = (run_and_record(modes, mode, lambda: result, tmp_path)[0] for mode in ("stream", "qualify"))
+    assert stream.summary["allowed"].startswith("2 codes, as the ideal result stands in for 1 node with no rule (Erf ")
+    assert qualify.summary["allowed"] == "1 code, which is the graph's tolerance"
 
 
 def test_a_checkpoint_catches_another_digest():

@@ -1,6 +1,7 @@
 """An image's own driver judges what is published into it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -16,6 +17,7 @@ from projects import Folder
 from sketches import Sketch
 
 BUNDLE = "dist/conv-a311d.tar"
+WHICH = r"\n  which +a twin"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,7 @@ def shop(tmp_path_factory):
     shop.scons("graph=conv", "target=a311d")
     shop.npuseal("keygen", "--out", "k")
     shop.npuseal("trust", "add", "k.pub")
-    shop.npuseal("approve", BUNDLE, "--key", "k.key")
+    assert re.search(WHICH, shop.npuseal("approve", BUNDLE, "--key", "k.key").stdout)
     return shop
 
 
@@ -41,6 +43,8 @@ def test_a_driver_that_submits_the_vendors_program_has_loaded_it(shop, tmp_path,
     audit = json.loads(shop.npuseal("audit", root, "--json").stdout)
     assert (list(audit["loaded"]), audit["not_checked"]) == (["conv"], [])
     assert [path.name for path in root.rglob("*.nb")] == ["graph.nb"]
+    assert "has a board's real driver" in shop.npuseal("run", "--image", root, "conv", "qualify", status=3).stderr
+    assert not (shop / "dist/images.evidence").exists()
 
 
 @pytest.mark.parametrize(
@@ -88,7 +92,8 @@ def test_a_published_graph_runs_on_the_host_with_its_bundles_twin(shop, tmp_path
     project = Folder(shutil.copytree(shop.root, tmp_path / "copy"))
     project.npuseal("image", "new", "root", "--target", "a311d")
     assert "the runner loads no real driver" in project.npuseal("publish", BUNDLE, "--image", "root").stdout
-    assert "0 of" in project.npuseal("run", "--image", "root", "conv", "qualify").stdout
+    assert re.search(f" 0 of .*{WHICH}", project.npuseal("run", "--image", "root", "conv", "qualify").stdout)
+    assert re.search(f" 1 frame, .*{WHICH}", project.npuseal("run", BUNDLE, "stream", "--frames", "1").stdout)
     (project / BUNDLE).unlink()
     assert "an image holds none" in project.npuseal("run", "--image", "root", "conv", "qualify", status=3).stderr
 

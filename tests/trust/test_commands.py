@@ -22,9 +22,11 @@ from projects import REPOSITORY
 
 def test_two_keys_approve_and_one_revocation_withdraws(cli, project, checked):
     assert "npuseal trust add keys/bob.v2.pub" in cli("keygen --out keys/bob.v2")
+    assert "npuseal trust add keys/bob.v2.pub" in cli("approve b.tar --key keys/bob.v2.key")
     assert "trust 1 more" in cli("trust add ann.pub --threshold 2")
     assert "2 of 2" in cli("trust add keys/bob.v2.pub")
-    assert "npuseal publish b.tar" in cli("approve b.tar --key ann.key --release 7")
+    said = cli("approve b.tar --key ann.key --release 7")
+    assert ("npuseal publish b.tar" in said, "trust add" in said, "which" in said) == (True, False, False)
     once = (project / APPROVAL).read_bytes()
     assert "already approved" in cli("approve b.tar --key ann.key")
     assert (project / APPROVAL).read_bytes() == once

@@ -16,9 +16,10 @@ from npuseal.project import Project
 from npuseal.publish import approve as approving
 from npuseal.publish import trust_file as trusting
 from npuseal.publish.keys import create_key
+from npuseal.publish.signers import is_held_elsewhere
 from npuseal.text import count, printable
 from npuseal.trust.approval import MAX_RELEASE, Approval
-from npuseal.trust.document import MAX_SIGNERS
+from npuseal.trust.document import MAX_SIGNERS, TRUST_FILE
 
 PASSPHRASE = "NPUSEAL_KEY_PASSPHRASE"  # noqa: S105 - the variable's name
 
@@ -120,6 +121,7 @@ def approve(bundle: Path, key: str, release: int | None, accept: tuple[str, ...]
     facts = {
         "sha256": approval.bundle,
         "run": signed.grounds,
+        **({"which": signed.stand_in} if signed.stand_in else {}),
         "evidence": f"the hashes of {count(len(approval.evidence), 'file')} are signed too",
         "approval": str(signed.path),
         "signed by": ", ".join(each[:16] for each in signed.signers),
@@ -129,6 +131,9 @@ def approve(bundle: Path, key: str, release: int | None, accept: tuple[str, ...]
     if old:
         facts["moved"] = f"the approval {_contrast(old.approval, approval)} is now {old.path}"
     facts["next"] = _command("publish", bundle, "--image", "PATH")
+    if not signed.is_key_trusted:
+        public = key if is_held_elsewhere(key) else key[:-4] + ".pub" if key.endswith(".key") else "NAME.pub"
+        facts["next"] = f"{_command('trust', 'add', public)}, as {TRUST_FILE} does not hold this key\n{facts['next']}"
     what = f"{bundle}: {approval.graph} for {approval.target}, release {approval.release}"
     print_facts(f"Approved {what}" if signed.changed else f"This key has already approved {what}", facts)
 

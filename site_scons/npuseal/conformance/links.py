@@ -1,7 +1,7 @@
 """The verdict on a bundle: one result for each link, from what it seals."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,6 +22,13 @@ CONSTANT = Unjudged(why="every vector has the same outputs", finding=CONSTANT_OU
 UNMATCHED = Unjudged(why="the compiler's log could not be matched to the nodes", finding=UNKNOWN_ENGINES)
 
 
+def describe_unmodelled(graph: Graph, names: Sequence[str]) -> str:
+    """The first few nodes with no rule. Each has its operation, since an exporter's name for it may suggest another."""
+    ops = {node.name: node.op for node in graph.nodes}
+    listed = ", ".join(f"{ops.get(name, 'node')} {name!r}" for name in names[:3]) + ", …" * (len(names) > 3)
+    return f"{count(len(names), 'node')} with no rule ({listed})"
+
+
 class Qualification(Model):
     ran_on: Literal["simulator", "device"] | None  # None: it could not be run, for `reason`
     nbg: Literal["shipped", "original", "twin"] = "shipped"  # the one that ran
@@ -34,15 +41,14 @@ class Qualification(Model):
     samples: int = 0  # how many of the user's samples passed too. They are not sealed
     are_engines_known: bool = True
 
-    def describe_reference(self) -> str:
+    def describe_reference(self, graph: Graph) -> str:
         """What the results were compared with."""
         inner = f"; {count(len(self.inner), 'inner tensor')} compared too" if self.inner else ""
         if self.unmodelled is None:
             return "the expected outputs"
         if not self.unmodelled:
             return f"the chip's own arithmetic, at every node{inner}"
-        names = ", ".join(map(repr, self.unmodelled[:3])) + ", …" * (len(self.unmodelled) > 3)
-        return f"the ideal result for {count(len(self.unmodelled), 'node')} with no rule ({names}){inner}"
+        return f"the ideal result for {describe_unmodelled(graph, self.unmodelled)}{inner}"
 
     @property
     def warning(self) -> str:
@@ -130,7 +136,7 @@ def _rounding(graph: Graph, arithmetic: Arithmetic | None, run: Qualification) -
 def _compilation(graph: Graph, run: Qualification, expected: Bytes) -> list[Result]:
     if run.comparison is None:
         return [Unjudged(why=run.reason)]
-    against = run.describe_reference() + f"; {count(run.samples, 'sample')} too, not sealed" * bool(run.samples)
+    against = run.describe_reference(graph) + f"; {count(run.samples, 'sample')} too, not sealed" * bool(run.samples)
     results: list[Result] = [Exact(detail=f"equal to {against}")]
     if run.unmodelled or run.comparison.differing:
         bound = max(graph.tolerance, UNMODELLED_BOUND * bool(run.unmodelled))

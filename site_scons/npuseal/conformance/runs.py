@@ -7,8 +7,20 @@ from npuseal.backend.chip.reference import Reference, reference_of
 from npuseal.conformance.comparison import Comparison, compare
 from npuseal.conformance.results import Unjudged
 from npuseal.graph.model import Graph
+from npuseal.graph.oracle import Oracle
 from npuseal.graph.state import State
 from npuseal.schema import Bytes
+
+
+def allowed_error(graph: Graph, arithmetic: Arithmetic | None, *, carries_state: bool) -> int | None:
+    """How many codes from the reference its nodes with no rule may put an output. None if there is no bound."""
+    return _bound(reference_of(graph, arithmetic), carries_state=carries_state)
+
+
+def _bound(reference: Reference | Oracle, *, carries_state: bool) -> int | None:
+    if carries_state and not (isinstance(reference, Reference) and reference.is_state_exact):
+        return None  # an error in the state grows from frame to frame
+    return reference.error_bound if isinstance(reference, Reference) else 0
 
 
 def compare_run(
@@ -22,9 +34,7 @@ def compare_run(
     if graph.is_contract or graph.lacks_weights:
         return Unjudged(why="there is no oracle to compare with")
     reference, state = reference_of(graph, arithmetic), State(graph)
-    bound = reference.error_bound if isinstance(reference, Reference) else 0
-    if carries_state and not (isinstance(reference, Reference) and reference.is_state_exact):
-        bound = None  # an error in the state grows from frame to frame
+    bound = _bound(reference, carries_state=carries_state)
     allowed = (state.view if carries_state else graph).replace(tolerance=max(graph.tolerance, bound or 0))
     comparison = None
     for inputs, outputs in chunks:

@@ -10,14 +10,14 @@ import numpy as np
 
 from npuseal.backend.chip.arithmetic import Arithmetic
 from npuseal.backend.lookup import lookup_table
-from npuseal.bundle.manifest import Manifest
-from npuseal.bundle.members import TWIN
+from npuseal.bundle.manifest import STAND_INS, Manifest
+from npuseal.bundle.members import ORIGINAL, TWIN
 from npuseal.bundle.seal import Bundle, sealed_tables
 from npuseal.conformance.comparison import Comparison
 from npuseal.conformance.coverage import is_constant
-from npuseal.conformance.links import CONSTANT
+from npuseal.conformance.links import CONSTANT, describe_unmodelled
 from npuseal.conformance.results import Unjudged
-from npuseal.conformance.runs import compare_run
+from npuseal.conformance.runs import allowed_error, compare_run
 from npuseal.conformance.vectors import xorshift32
 from npuseal.errors import BlockedError, InputError
 from npuseal.execution import readings, vendor
@@ -31,6 +31,7 @@ from npuseal.nbg import parse
 from npuseal.sandbox import Outcome
 from npuseal.schema import Bytes
 from npuseal.targets.target import Target
+from npuseal.text import count
 
 FRAMES = {"stream": 1201, "soak": 10_000, "bench": 10_000}  # by default; 1,201 hops are 12 s of audio
 READINGS_BYTES = 32
@@ -58,6 +59,21 @@ class Runnable:
             raise BlockedError(f"{self.graph.name}: {reason}", "Name a real device: adb://SERIAL or ssh://HOST.")
 
     @property
+    def stand_in(self) -> str:
+        """What the virtual device runs in place of the shipped NBG, if anything."""
+        return STAND_INS["twin"] if TWIN in self.members else STAND_INS["original"] if ORIGINAL in self.members else ""
+
+    def describe_allowance(self, mode: str) -> str:
+        """How far a run's results may differ and still pass, and why."""
+        graph, unmodelled = self.graph, self.arithmetic.unmodelled if self.arithmetic else ()
+        if mode != "qualify":  # which is compared with sealed results
+            bound = allowed_error(graph, self.arithmetic, carries_state=mode == "stream" and bool(graph.state))
+            if bound and bound > graph.tolerance:
+                nodes = describe_unmodelled(graph, unmodelled)
+                return f"{count(bound, 'code')}, as the ideal result stands in for {nodes}"
+        return f"{count(graph.tolerance, 'code')}, which is the graph's tolerance"
+
+    @property
     def has_oracle(self) -> bool:
         return not (self.graph.is_contract or self.graph.lacks_weights)
 
@@ -73,13 +89,13 @@ class Runnable:
         top = {True: b"\xbf", False: b"\xff"}
         return b"".join(top[t.is_float].rjust(t.nbytes // t.size, b"\xff") * t.size for t in tensors)
 
-    def random_frames(self, count: int, start: int = 0) -> bytes:
+    def random_frames(self, frames: int, start: int = 0) -> bytes:
         """The same as the runner makes."""
-        if count * self.graph.frame_bytes(self.graph.inputs + self.graph.outputs) > MAX_TENSOR_BYTES:
-            over = f"{count:,} frames of {self.graph.name} are over the limit of {MAX_TENSOR_BYTES:,} bytes"
+        if frames * self.graph.frame_bytes(self.graph.inputs + self.graph.outputs) > MAX_TENSOR_BYTES:
+            over = f"{frames:,} frames of {self.graph.name} are over the limit of {MAX_TENSOR_BYTES:,} bytes"
             raise InputError(over, "Ask for fewer, with --frames.")
-        octets = xorshift32(count * len(self.mask), skip=start * len(self.mask))
-        return (octets.reshape(count, -1) & np.frombuffer(self.mask, np.uint8)).tobytes()
+        octets = xorshift32(frames * len(self.mask), skip=start * len(self.mask))
+        return (octets.reshape(frames, -1) & np.frombuffer(self.mask, np.uint8)).tobytes()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from npuseal.errors import RefusedError
 from npuseal.graph.model import Array
+from npuseal.text import count
 
 CHECKPOINT = 1000
 WARM_UP = 100
@@ -29,7 +30,9 @@ def judge_soak(inputs: bytes, outputs: bytes, readings: Array) -> Findings:
         size, digest = len(data) // frames, fnv1a(b"")
         for start, end in zip([0, *ends], ends, strict=False):
             if (digest := fnv1a(data[start * size : end * size], digest)) != (found := int(readings[end - 1, column])):
-                raise RefusedError(f"after {end:,} frames: expected {kind} of digest {digest:016x}, found {found:016x}")
+                raise RefusedError(
+                    f"after {count(end, 'frame')}: expected {kind} of digest {digest:016x}, found {found:016x}"
+                )
     # From the first checkpoint, since a driver allocates as it warms up.
     first, last = (int(readings[end - 1, 2]) for end in (ends[0] if len(ends) > 1 else 1, frames))
     seconds = int(readings[-1, 3]) / 1e6

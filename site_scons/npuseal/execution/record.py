@@ -9,7 +9,9 @@ from npuseal.devices.device import place_of
 from npuseal.errors import InputError, NpusealError
 from npuseal.execution.evidence import now, write_evidence
 from npuseal.execution.modes import Modes, Result
+from npuseal.execution.settings import VIRTUAL
 from npuseal.execution.vendor import WrongResultsError
+from npuseal.text import count
 
 NOT_HARDWARE = "these figures are QEMU's and the simulator's, and say nothing about hardware"
 
@@ -35,8 +37,13 @@ def run_and_record(modes: Modes, mode: Mode, work: Callable[[], Result], folder:
         raise
     record = result.outcome.record
     comparison = result.comparison
-    found = [f"{comparison.frames:,} frames, {comparison.describe()}"] if comparison else []
-    summary = {mode: "; ".join(found + ([result.unjudged.describe()] if result.unjudged else [])), **result.summary}
+    found = [f"{count(comparison.frames, 'frame')}, {comparison.describe()}"] if comparison else []
+    summary: dict[str, str] = {mode: "; ".join(found + ([result.unjudged.describe()] if result.unjudged else []))}
+    if comparison and comparison.differing:
+        summary["allowed"] = modes.subject.describe_allowance(mode)
+    if modes.context.settings.device == VIRTUAL and modes.subject.stand_in:
+        summary["which"] = modes.subject.stand_in
+    summary |= result.summary
     facts["verdict"] = "unjudged" if result.unjudged else "pass"
     if mode == "soak":
         summary["temperature"] = _temperatures(record.get("temperature") or {})

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from npuseal import files
 from npuseal.bundle.evidence import Evidence, evidence_folder, require_evidence
+from npuseal.bundle.manifest import STAND_INS
 from npuseal.bundle.verify import Verified
 from npuseal.conformance.results import require_accepted
-from npuseal.errors import RefusedError
+from npuseal.errors import InputError, RefusedError
 from npuseal.execution.evidence import evidence_by_hash
 from npuseal.project import Project
 from npuseal.publish.signers import AskSecret, signing_with
+from npuseal.publish.trust_file import read_trust
 from npuseal.schema import sha256
 from npuseal.text import MAX_TEXT_BYTES
 from npuseal.trust.approval import Approval, approval_path, sign, unchecked_claim
@@ -35,7 +37,9 @@ class Signed:
     approval: Approval
     path: Path
     grounds: str
+    stand_in: str  # what ran in place of the shipped NBG, if the grounds are such a run
     signers: list[str]
+    is_key_trusted: bool  # by the project's own trust file
     changed: bool
     superseded: Superseded | None
 
@@ -71,7 +75,7 @@ def approve(
             with contextlib.suppress(RefusedError):
                 grounds, approval = approval_grounds(project, verified, [evidence[e] for e in claim.evidence]), claim
         with signing_with(str(key), ask_secret) as signer:
-            envelope = sign(approval, signer, earlier)
+            envelope, key_id = sign(approval, signer, earlier), signer.public_key.keyid
         signed = parse_envelope(envelope, str(path))
         before = None if earlier is None else parse_envelope(earlier, str(path))
         if earlier and claim and before and before.payload != signed.payload:
@@ -81,7 +85,17 @@ def approve(
         if changed := before != signed:
             logger.info("writing %s", path)
             files.write(path, envelope)
-    return Signed(approval, path, grounds, sorted(signed.signatures), changed, superseded)
+    sealed = verified.bundle.manifest.qualification
+    stand_in = STAND_INS.get(sealed.nbg, "") if grounds == sealed.describe() else ""
+    signers = sorted(signed.signatures)
+    return Signed(approval, path, grounds, stand_in, signers, _is_trusted(project, key_id), changed, superseded)
+
+
+def _is_trusted(project: Project, key_id: str) -> bool:
+    try:
+        return key_id in read_trust(project).by_id
+    except InputError:  # an approver needs no trust file
+        return False
 
 
 def approval_grounds(project: Project, verified: Verified, evidence: Sequence[Evidence]) -> str:

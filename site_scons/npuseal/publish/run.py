@@ -5,14 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from npuseal import files
+from npuseal.bundle.libraries import TIM_VX
 from npuseal.bundle.members import TWIN
 from npuseal.bundle.seal import open_bundle
 from npuseal.errors import BlockedError, InputError, NpusealError
 from npuseal.execution.modes import Runnable
 from npuseal.execution.run import Ran, Replayed, RunRequest, run
 from npuseal.images import open_image
+from npuseal.images.tree import Tree
 from npuseal.project import Project
 from npuseal.publish.audit import Published, current_version
+from npuseal.publish.driver import has_real_driver
+from npuseal.publish.loading import linkage_of
 from npuseal.publish.prefix import InstallPrefix
 from npuseal.schema import Bytes
 
@@ -26,10 +30,23 @@ def run_published(project: Project, image: Path, prefix: str, graph: str, reques
         raise InputError(f"{image}: expected a folder", "Only a root file system in a folder can be run from.")
     with open_image(image) as tree:
         found = current_version(project, InstallPrefix.at(tree, prefix), graph)
-    runnable = Runnable.of(found.bundle)
+        runnable = Runnable.of(found.bundle)
+        # The virtual device puts its bridge in a sealed TIM-VX's place, so that runner never reaches a driver.
+        if not request.replay and f"lib/{TIM_VX}" not in runnable.members:
+            _require_no_real_driver(image, tree, found)
     if TWIN in found.manifest.files:
         runnable = replace(runnable, members={**runnable.members, TWIN: _twin(project, found)})
     return run(project, runnable, request, project.root / "dist" / "images.evidence", image)
+
+
+def _require_no_real_driver(image: Path, tree: Tree, published: Published) -> None:
+    if has_real_driver(linkage_of(tree, f"{published.folder}/bin/run", published.libraries)):
+        graph = published.manifest.graph
+        raise BlockedError(
+            f"{image} has a board's real driver, which needs an NPU, so {graph} cannot run there on the simulator",
+            "`npuseal audit` checks that this driver loads it. To see its results, run the bundle itself: "
+            "`npuseal run BUNDLE qualify`, on the simulator or, with --device URL, on the board.",
+        )
 
 
 def _twin(project: Project, published: Published) -> Bytes:

@@ -66,7 +66,7 @@ def _exactness(review: Review) -> Caveats:
     if qualification.unmodelled is None:
         yield "The chip's own rounding", "It was held to the oracle's ideal result, and not to the chip's arithmetic."
     elif qualification.unmodelled:
-        yield "That every node is exact", f"It was held to {qualification.describe_reference()}."
+        yield "That every node is exact", f"It was held to {qualification.describe_reference(review.bundle.graph)}."
     elif "qualify" not in review.passed_on_hardware:
         yield (
             "That it is exact on hardware",
