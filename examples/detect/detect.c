@@ -1,6 +1,7 @@
 /* detect FOLDER < FRAME.rgb > BOXED.rgb: draws the boxes that the graph `yolo`, as published in FOLDER, finds.
  *
- * A frame is a camera's RGB bytes, in the graph's size. The boxes are also listed on standard error.
+ * A frame is a camera's RGB bytes, in the graph's size. The boxes are also listed on standard error: left, top, right
+ * and bottom, in the frame's pixels.
  */
 #include <stdio.h>
 #include <stdlib.h>

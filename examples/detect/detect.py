@@ -1,4 +1,7 @@
-"""Draw the boxes that a sealed YOLO finds. Build it with `preprocess=letterbox input=pixels`."""
+"""Draw the boxes that a sealed YOLO finds. Build it with `preprocess=letterbox input=pixels`.
+
+Each box is printed too: its left, top, right and bottom, in the picture's pixels.
+"""
 
 import argparse
 import sys
@@ -34,6 +37,8 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--mode", default="strict", choices=("strict", "cpu"), help="cpu: the chip's reference")
     given = parser.parse_args()
+    if Image.registered_extensions().get(given.output.suffix.lower()) not in Image.SAVE:
+        parser.error(f"{given.output}: expected a name with a picture's extension, such as .png or .jpg")
     picture = ImageOps.exif_transpose(Image.open(given.picture)).convert("RGB")
     with runtime.open(given.bundle, given.mode) as session:
         if "pixels" not in session.graph.inputs:
@@ -47,8 +52,9 @@ def main() -> None:
     for score, kind, box in candidates(output, size):
         if all(kind != other or overlap(box, earlier) <= MOST_OVERLAP for other, earlier in kept):
             kept.append((kind, box))
-            print(f"class {kind}, score {score:.2f}, box", *(f"{each:.0f}" for each in box))
-            pen.rectangle(corners := ((box - margins) / factor).tolist(), outline="red", width=3)
+            corners = np.clip((box - margins) / factor, 0, np.tile(picture.size, 2)).tolist()
+            print(f"class {kind}, score {score:.2f}, box", *map(round, corners))
+            pen.rectangle(corners, outline="red", width=3)
             pen.text((corners[0] + 5, corners[1] + 3), f"{kind}: {score:.2f}", "red", font_size=16)
     picture.save(given.output)
 

@@ -39,10 +39,13 @@ class Preprocess(Model):
     def describe(self) -> str:
         if self.sample_rate:
             return f"sound at {self.sample_rate:,} Hz, in one channel, from -1 to 1"
-        mean, std = (", ".join(f"{number:g}" for number in each) for each in (self.mean, self.std))
         size = {"crop": f"a crop of the middle {self.crop:.1%}", "letterbox": f"a letterbox of {self.pad}"}
+        return f"{size.get(self.resize, 'stretched')}, {self.interpolation}; {self.describe_values()}"
+
+    def describe_values(self) -> str:
+        mean, std = (", ".join(f"{number:g}" for number in each) for each in (self.mean, self.std))
         values = "bytes as they are" if (mean, std) == ("0", "1") else f"bytes less {mean}, over {std}"
-        return f"{size.get(self.resize, 'stretched')}, {self.interpolation}; {self.channels.upper()} {values}"
+        return f"{self.channels.upper()} {values}"
 
 
 class Folded(Model):

@@ -96,7 +96,8 @@ def test_a_wrong_toml_file_is_explained(tmp_path, text, message):
 def test_an_unreadable_picture_is_named(tmp_path, content):
     whole = (filled(tmp_path, "a.png", "b.jpg") / "b.jpg").read_bytes()
     (tmp_path / "b.jpg").write_bytes(whole[:-40] if content == "cut" else content)
-    with pytest.raises(InputError, match=r"b\.jpg: expected a JPEG or PNG picture"):
+    found = "one that is damaged or cut short" if content == "cut" else "another kind"
+    with pytest.raises(InputError, match=rf"b\.jpg: expected a JPEG, PNG, BMP or WebP picture, found {found}"):
         list(read(tmp_path))
 
 
@@ -140,8 +141,9 @@ def test_subfolders_or_a_list_give_the_labels(tmp_path, names, listing, labels):
 )
 def test_labels_are_never_guessed(tmp_path, names, listing, message):
     (tmp_path / "labels.csv").write_text(listing)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message) as raised:
         read(filled(tmp_path, *names), classes=3)
+    assert "Add labels.txt" not in raised.value.hint
 
 
 def test_sound_is_a_sample_for_each_file_or_a_stream_of_frames(tmp_path):

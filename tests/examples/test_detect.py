@@ -1,6 +1,7 @@
 """A detector from its file to boxes: its mAP, and the example's two applications."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -70,6 +71,20 @@ def test_evaluate_gives_the_map_from_either_kind_of_labels(project):
     assert (accuracy["model"], accuracy["bundle"], accuracy["map50_95"]["model"]) == (1, 1, 1)
     misplaced = json.loads(project.npuseal(*command, "--labels", "coco.json", "--at-least", "0.9", status=1).stdout)
     assert 0.6 < misplaced["accuracy"]["bundle"] < 0.8
+    assert "at least 90.00% mAP50" in misplaced["message"]
+
+
+@pytest.mark.slow
+def test_boxes_have_no_top_1_and_few_labels_are_counted(project):
+    shutil.copytree(project / "images", project / "few")
+    shutil.copy(project / "labels/0.txt", project / "few")
+    command = ["evaluate", "dist/yolo-sim.tar", "--model", "yolo.onnx", "--data", "few"]
+    printed = project.npuseal(*command).stdout
+    assert ("top-1" in printed, "--task detect" in printed) == (False, True)
+    assert "--task detect" in project.npuseal(*command, "--at-least", "0.1", status=2).stderr
+    assert "boxes for 1 of 4 pictures" in project.npuseal(*command, "--task", "detect").stdout
+    project.npuseal("report", "dist/yolo-sim.tar", "-o", "page.html")
+    assert "boxes for 1 of 4 pictures" in (project / "page.html").read_text().partition("Error by layer")[2][:2000]
 
 
 @pytest.mark.slow
@@ -77,7 +92,9 @@ def test_python_and_c_find_the_same_box(project, context):
     script = REPOSITORY / "examples/detect/detect.py"
     printed = project.run(sys.executable, script, "dist/yolo-sim.tar", "images/1.png", "out.png").stdout
     assert printed.startswith("class 1, score 0.")
-    assert printed.endswith("box 16 8 24 16\n")
+    assert printed.endswith("box 32 0 48 16\n")
+    unnamed = project.run(sys.executable, script, "dist/yolo-sim.tar", "images/1.png", "out", status=2)
+    assert "out: expected a name with a picture's extension" in unnamed.stderr
     assert Image.open(project / "out.png").getpixel((33, 14)) == (255, 0, 0)
 
     for command in ("keygen --out k", "trust add k.pub", "approve dist/yolo-sim.tar --key k.key", "image new root"):
@@ -91,7 +108,7 @@ def test_python_and_c_find_the_same_box(project, context):
     frame.paste(Image.open(project / "images/1.png").resize((32, 16), Image.Resampling.BILINEAR), (0, 8))
     device = context.device(DEFAULTS.target("sim"), project / "root")
     outcome = device.execute(Task({"a": program}, ["a", FOLDER], Limits(wall_seconds=60), frame.tobytes()))
-    assert printed.encode() in outcome.stderr
+    assert printed.replace("32 0 48 16", "16 8 24 16").encode() in outcome.stderr
     assert (255, 0, 0) in (Image.frombytes("RGB", (32, 32), outcome.stdout).getpixel((20, y)) for y in (7, 8))
 
 

@@ -148,7 +148,13 @@ def test_from_a_folder_of_pictures_to_accuracy(project):
     accuracy = json.loads(project.npuseal(*evaluate, "--at-least", "0.7", "--json").stdout)["accuracy"]
     assert (accuracy["model"], accuracy["model_interval"]) == (0.8, [0.6269, 0.9049])
     assert "expected at least 90.00% accuracy" in project.npuseal(*evaluate, "--at-least", "0.9", status=1).stderr
-    assert "seals another" in project.npuseal(*evaluate, "--preprocess", "unit", status=2).stderr
+    refusal = project.npuseal(*evaluate, "--preprocess", "unit", status=2).stderr
+    assert "seals another: stretched, bilinear; RGB bytes as they are, which its graph turns into BGR" in refusal
+    project.write("flat/labels.txt", "cat\ndog\n")
+    project.write("flat/inner/notes", "")
+    Image.fromarray(pixels[0]).save(project / "flat/a.png")
+    printed = project.npuseal(*evaluate[:-1], "flat/inner/..").stdout
+    assert re.search(r"flat, 1 sample\n +labels +none, so there is no accuracy: labels.txt", printed)
     project.npuseal("report", "dist/cnn-sim.tar", "--output", "page.html")
     assert (project / "page.html").read_text().count("<circle") == len(bundle.graph.source.choices)
 

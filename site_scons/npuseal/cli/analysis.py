@@ -38,7 +38,7 @@ def profile(bundle: Path, as_json: bool) -> None:
     "--at-least",
     type=click.FloatRange(0, 1),
     metavar="SHARE",
-    help="Exit with 1 if the bundle's accuracy is less; without labels, its top-1 agreement.",
+    help="Exit with 1 if the bundle's accuracy or mAP50 is less; without labels, its top-1 agreement.",
 )
 @json_option
 def evaluate(
@@ -63,6 +63,8 @@ def evaluate(
     if (labels or classes) and task != "detect":
         raise click.UsageError("--labels and --classes go with --task detect")
     opened = open_bundle(files.read(bundle), str(bundle))
+    if at_least is not None and task != "detect":
+        analysis.require_scores(opened.graph)
     with showing_progress(f"evaluation of {bundle.name}"):
         found = analysis.evaluate(
             opened, model, data, preprocess, Detecting(labels, classes) if task == "detect" else None
@@ -71,7 +73,8 @@ def evaluate(
     shortfall = found.shortfall(at_least) if at_least is not None else ""
     if as_json:
         verdict = {"verdict": "refused", "message": shortfall} if shortfall else {}
-        print_json({"bundle": opened.digest, **found.model_dump(mode="json"), "evidence": evidence, **verdict})
+        figures = found.model_dump(mode="json") | {"labels": found.labels}
+        print_json({"bundle": opened.digest, **figures, "evidence": evidence, **verdict})
     else:
         click.echo(found.describe(f"Evaluated {bundle}", {"evidence": evidence}))
     if shortfall:

@@ -14,6 +14,7 @@ from npuseal.data.folders import Data, Folder
 from npuseal.data.pictures import PictureInput, upright
 from npuseal.errors import InputError, require_extra
 from npuseal.graph.model import Array, Arrays, Graph, Tensor
+from npuseal.text import count
 
 LEAST_SCORE, MOST_OVERLAP, MAX_CANDIDATES, MAX_BOXES = 0.001, 0.6, 3000, 100
 
@@ -52,6 +53,11 @@ class Detections:
                 np.clip((each - offsets) / factors, 0, size) for each in (rows[:, :2], rows[:, :2] + rows[:, 2:4])
             ]
             rows[:, :4] = np.hstack([corners[0], corners[1] - corners[0]])
+
+    def describe_labels(self) -> str:
+        labelled, pictures = sum(len(each) > 0 for each in self._labelled), len(self._labelled)
+        rest = "; the others count as having no object" * (labelled < pictures)
+        return f"boxes for {labelled:,} of {count(pictures, 'picture')}{rest}"
 
     def accuracy(self) -> Accuracy:
         model, bundle = (_mean_precision(each, self._labelled, self.classes) for each in zip(*self._found, strict=True))

@@ -16,9 +16,10 @@ from npuseal.bundle.seal import Bundle
 from npuseal.conformance.counterparts import original_of
 from npuseal.conformance.detection import Detecting, Detections
 from npuseal.conformance.evaluation import Evaluation, GivenFile
-from npuseal.conformance.fidelity import is_scores
+from npuseal.conformance.fidelity import score_outputs
 from npuseal.conformance.losses import Losses, computed_tensors
-from npuseal.data.folders import load_preprocess, open_data
+from npuseal.data.folders import Data, Folder, load_preprocess, open_data
+from npuseal.data.labels import listing_in
 from npuseal.data.samples import LABELS, Input, Samples
 from npuseal.errors import BlockedError, InputError
 from npuseal.execution.evidence import now, write_evidence
@@ -29,6 +30,7 @@ from npuseal.progress import counted
 from npuseal.quantise.pixels import as_model_takes
 
 LAYER_VALUES = 2e8  # of all tensors: so many are compared layer by layer, which is slow
+FOR_A_DETECTOR = "For a YOLO's mAP, give --task detect."
 
 
 def evaluate(
@@ -52,7 +54,7 @@ def evaluate(
     floats = [x for x in graph.inputs if x in names and original.file.source.dtype(x) == "float32"]
     floats = list(graph.source.float_inputs) if graph.source else floats
     wanted = {x.name: Input(x.shape, "float32" if x.name in floats else x.dtype) for x in graph.select(graph.inputs)}
-    file, scores = open_data(data, _preprocess(graph, preprocess)), [*filter(is_scores, graph.select(graph.outputs))]
+    file, scores = open_data(data, _preprocess(graph, preprocess)), score_outputs(graph)
     given = file.samples(wanted, [x for x, _ in graph.state], scores[0].size if scores else 0)
     losses = Losses(reference, given[0], labelled_output(graph, given, str(data)))
     tensors, boxes = graph.by_name, Detections(graph, file, detecting) if detecting else None
@@ -84,6 +86,35 @@ def evaluate(
         accuracy=boxes.accuracy() if boxes else losses.accuracy(),
         layers=losses.layers(),
         uncompared=len(computed.difference(losses.compared)),
+        labels=boxes.describe_labels() if boxes else _why_unlabelled(graph, file) if given.labels is None else "",
+    )
+
+
+def require_scores(graph: Graph) -> None:
+    """For `--at-least`, before anything is computed."""
+    if not score_outputs(graph):
+        found = ", ".join(str(list(y.shape)) for y in graph.select(stream_view(graph).outputs))
+        raise InputError(
+            f"--at-least: expected an output that is one row of class scores, found {found}",
+            f"{FOR_A_DETECTOR} Otherwise leave it out, and judge by the SNR.",
+        )
+
+
+def _why_unlabelled(graph: Graph, data: Data) -> str:
+    """Empty where nothing suggests that an accuracy was expected."""
+    if not isinstance(data, Folder):
+        return ""
+    listing = listing_in(data.root)
+    if not score_outputs(graph):
+        why = "none are read, so there is no accuracy: no output is one row of class scores"
+        return f"{why}. {FOR_A_DETECTOR}" if data.pictures else why if listing else ""
+    if not listing:
+        return ""
+    if data.sounds and graph.state:
+        return f"{listing.name} is not read, so there is no accuracy: each sound is a stream of many samples"
+    return (
+        f"none, so there is no accuracy: {listing.name} gives no file's class, and the files are in no subfolders\n"
+        "Move each into its class's subfolder, or write lines of a file's name and its class's number."
     )
 
 
@@ -98,14 +129,16 @@ def _preprocess(graph: Graph, given: str | None) -> Preprocess | None:
     sealed, asked = graph.source.preprocess if graph.source else None, load_preprocess(given) if given else None
     own = graph.source.folded.preprocess if graph.source and graph.source.folded else sealed
     if own and asked and own != asked:
-        raise InputError(f"--preprocess: the bundle seals another: {own.describe()}", "Leave it out.")
+        found = (sealed or own).describe()
+        found += f", which its graph turns into {own.describe_values()}" * (own != sealed)
+        raise InputError(f"--preprocess: the bundle seals another: {found}", "Leave it out.")
     return sealed or asked
 
 
 def labelled_output(graph: Graph, samples: Samples, source: str) -> str:
     if (labels := samples.labels) is None:
         return ""
-    if (scores := next(filter(is_scores, graph.select(graph.outputs)), None)) is None:
+    if (scores := next(iter(score_outputs(graph)), None)) is None:
         found = f"no output of {graph.name} is one list of class scores"
         raise InputError(f"{source}: {LABELS!r}: {found}", "Leave the labels out.")
     if labels.min() < 0 or labels.max() >= scores.size:
@@ -131,4 +164,5 @@ def record_evaluation(folder: Path, bundle: Bundle, evaluation: Evaluation) -> P
 
 def _name(path: Path) -> str:
     """A file's name need not be UTF-8, and JSON must be."""
-    return path.name.encode(errors="replace").decode()
+    named = path.resolve() if path.name in {"", ".."} else path
+    return named.name.encode(errors="replace").decode()

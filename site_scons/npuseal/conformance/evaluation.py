@@ -8,7 +8,6 @@ from typing import Literal
 from pydantic import Field
 
 from npuseal.analysis.tables import format_table, name_nodes, short_name
-from npuseal.errors import InputError
 from npuseal.schema import Model, Sha256
 from npuseal.text import count, format_facts
 
@@ -51,7 +50,7 @@ class InputLoss(Model):
 class OutputLoss(Model):
     name: str
     snr_db: float | None
-    top1_agreement: float | None  # None for a single value
+    top1_agreement: float | None  # None unless it is one row of class scores
 
     def describe(self) -> str:
         agreement = "" if self.top1_agreement is None else f", top-1 agreement {self.top1_agreement:.1%}"
@@ -110,6 +109,7 @@ class Evaluation(Model):
     accuracy: Accuracy | None
     layers: tuple[LayerLoss, ...]  # in the order in which they are computed
     uncompared: int  # computed tensors that the model does not have, or that the chip never stores
+    labels: str = Field(default="", exclude=True)  # what to know of them. Evidence has it only in its summary
 
     @property
     def worst(self) -> list[tuple[int, LayerLoss]]:
@@ -120,9 +120,9 @@ class Evaluation(Model):
     def shortfall(self, least: float) -> str:
         """Empty if there is none. Of several outputs, the one that agrees least counts."""
         agreements = [each.top1_agreement for each in self.outputs if each.top1_agreement is not None]
-        if not (self.accuracy or agreements):
-            raise InputError("--at-least: expected an output with classes, found only single values")
-        what, share = ("accuracy", self.accuracy.bundle) if self.accuracy else ("top-1 agreement", min(agreements))
+        what, share = "top-1 agreement", min(agreements, default=0)
+        if self.accuracy:
+            what, share = "mAP50" if self.accuracy.map50_95 else "accuracy", self.accuracy.bundle
         return f"expected at least {least:.2%} {what}, found {share:.2%}" if share < least else ""
 
     def facts(self) -> dict[str, str]:
@@ -134,6 +134,7 @@ class Evaluation(Model):
         facts = {
             "model": short_name(self.model.name),
             "data": f"{short_name(self.data.name)}, {count(self.samples, 'sample')}",
+            **({"labels": self.labels} if self.labels else {}),
             "reference": reference,
             "input": "\n".join(f"{short_name(each.name)}: {each.describe()}" for each in self.inputs),
             "output": "\n".join(f"{short_name(each.name)}: {each.describe()}" for each in self.outputs),

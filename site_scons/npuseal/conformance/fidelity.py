@@ -23,6 +23,11 @@ def is_scores(tensor: Tensor) -> bool:
     return tensor.size == class_count(tensor) > 1 and not tensor.is_index
 
 
+def score_outputs(graph: Graph) -> list[Tensor]:
+    """The outputs that are one row of class scores. State is none."""
+    return [y for y in graph.select(stream_view(graph).outputs) if is_scores(y)]
+
+
 def outputs_of(graph: Graph, compute: Callable[[Arrays], Arrays], frames: Iterable[Arrays]) -> Iterator[Arrays]:
     """From real inputs to real outputs. `compute` works on codes. State that the frames leave out is carried."""
     state = State(graph)

@@ -9,7 +9,7 @@ import numpy as np
 from npuseal.backend.chip.reference import Reference, Step
 from npuseal.backend.chip.rules import MOVED
 from npuseal.conformance.evaluation import Accuracy, InputLoss, LayerLoss, OutputLoss, confidence_interval
-from npuseal.conformance.fidelity import class_count, decibels
+from npuseal.conformance.fidelity import decibels, score_outputs
 from npuseal.graph.model import Array, Arrays, Node
 from npuseal.graph.ops import operation_of
 
@@ -40,6 +40,7 @@ class Losses:
         self.reference, self.graph, self._first, self._labelled = reference, reference.graph, first, labelled
         self._constants = {each.name: each.dequantise(each.codes) for each in self.graph.constants}
         self._state = {x.name: x.quantise(np.zeros(x.shape)) for x in self.graph.select([*dict(self.graph.state)])}
+        self._scores = [y.name for y in score_outputs(self.graph)]
         self._total: dict[str, Energies] = defaultdict(Energies)
         self._own: dict[str, Energies] = defaultdict(Energies)
         self._clipped, self._agreed, self._right, self._count = Counter[str](), Counter[str](), Counter[str](), 0
@@ -62,11 +63,11 @@ class Losses:
         found = self.reference.batch({x: each[None] for x, each in codes.items()}, {*wanted, *graph.outputs})
         for name, each in wanted.items():
             self._total[name].add(each, graph.by_name[name].dequantise(found[name][0]))
-        for y in graph.select([name for name in graph.outputs if name in wanted]):
-            theirs, ours = (each[y.name].reshape(-1, class_count(y)).argmax(1) for each in (wanted, found))
-            self._agreed[y.name] += int(np.count_nonzero(theirs == ours))
-            if y.name == self._labelled:
-                self._right.update(model=int(theirs[0] == label), bundle=int(ours[0] == label))
+        for name in (name for name in self._scores if name in wanted):
+            theirs, ours = wanted[name].argmax(), found[name].argmax()
+            self._agreed[name] += int(theirs == ours)
+            if name == self._labelled:
+                self._right.update(model=int(theirs == label), bundle=int(ours == label))
         self._state, self._count = {x: found[y][0] for x, y in graph.state}, self._count + 1
         return {y.name: y.dequantise(found[y.name][0]) for y in graph.select(graph.outputs)}
 
@@ -86,7 +87,7 @@ class Losses:
             OutputLoss(
                 name=y.name,
                 snr_db=self._total[y.name].snr_db,
-                top1_agreement=self._agreed[y.name] * class_count(y) / y.size / self._count if y.size > 1 else None,
+                top1_agreement=self._agreed[y.name] / self._count if y.name in self._scores else None,
             )
             for y in self.graph.select([name for name in self.graph.outputs if name in self._own])
         )

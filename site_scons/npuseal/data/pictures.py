@@ -28,8 +28,14 @@ def upright(path: Path, mode: str) -> "Image.Image":
             picture = picture.point(lambda value: value / 257) if picture.mode == "I;16" else picture
             return (picture.convert("RGBA") if picture.mode == "P" else picture).convert(mode)
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            found = "another kind of file" if isinstance(error, UnidentifiedImageError) else f"that {error}"
-            raise InputError(f"{path}: expected a JPEG or PNG picture, found {found}", "Remove it.") from None
+            found = f"one that is damaged or cut short: {error}"
+            if isinstance(error, UnidentifiedImageError):
+                found = "another kind of file"
+            elif isinstance(error, Image.DecompressionBombError):
+                found = f"one that is too large: {error}"
+            raise InputError(
+                f"{path}: expected a JPEG, PNG, BMP or WebP picture, found {found}", "Remove it."
+            ) from None
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,6 @@ def review(project: Project, path: Path) -> Review | Refused:
         require_accepted("It has findings.", bundle.results, (), "--accept {0}")
     except RefusedError as error:
         grounds, obstacle = "", error
-    found = [each.measurements for each in own if each.mode == "evaluate"]
+    found = [each.measurements | {"labels": each.summary.get("labels", "")} for each in own if each.mode == "evaluate"]
     evaluation = validate(Evaluation, found[-1], f"{evidence_folder(path)}: its newest evaluation") if found else None
     return Review(verified, own, len(evidence) - len(own), grounds, obstacle, evaluation)
