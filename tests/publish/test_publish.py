@@ -277,7 +277,7 @@ def test_every_problem_with_a_boards_libraries_is_reported_at_once(shop, make_im
     said = shop.npuseal("publish", OLD, OTHER, "--image", image, status=1).stderr
     assert "erf_mask, other would not work in this image" in said
     for problem in (
-        "++.so.6 needs libm.so.6",
+        "needs libm.so.6",
         "vtables of TIM-VX 1.1.5",
         "up to 0x0001000f, and this NBG is 0x00010020",
     ):
@@ -345,6 +345,13 @@ def test_an_audit_reports(shop, make_image, damage, found):
     put(shop, image := make_image(), OLD)
     damage(image / PREFIX / "erf_mask/current")
     assert any(re.match(found, problem) for problem in state(shop, image)[1]), state(shop, image)
+
+
+def test_an_audit_names_a_missing_library_once(shop, make_image):
+    put(shop, image := make_image(), OLD)
+    (image / "lib64/libc.so.6").unlink()
+    (problem,) = state(shop, image)[1]
+    assert "needs libc.so.6, which is missing" in problem
 
 
 def test_a_revoked_version_fails_an_audit_while_current_and_cannot_be_rolled_back_to(shop, make_image, tmp_path):

@@ -218,7 +218,7 @@ class Auditor:
         return found
 
     def _loading(self, published: Published) -> Findings:
-        """What the runner and the library have in common is reported once."""
+        """Each thing that is lacking is reported once, however many files need it."""
         manifest = published.manifest
         graph, target = manifest.graph, self.project.target(manifest.target)
         problems: dict[str, Problem] = {}
@@ -228,7 +228,8 @@ class Auditor:
             vtables = subject_of(published.bundle, name, target).abi.vtables
             found = check_loading(self._linkage(published, name), published.libraries, vtables, manifest.nbg.version)
             for detail in found.problems:
-                problems.setdefault(detail, Problem(kind="unloadable", path=f"{graph}/{name}", detail=detail))
+                lacking = detail.partition(" needs ")[2] or detail
+                problems.setdefault(lacking, Problem(kind="unloadable", path=f"{graph}/{name}", detail=detail))
             not_checked |= {detail: NotChecked(graph=graph, detail=detail) for detail in found.not_checked}
         return Findings(list(problems.values()), list(not_checked.values()))
 
