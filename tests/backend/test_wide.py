@@ -38,8 +38,8 @@ def test_a_wide_node_is_exact(context, case):
 @pytest.mark.parametrize(
     "case",
     [
-        *("Swish", "Relu", "Gelu", "Gelu-tanh", "Mish", "Elu", "Log", "Softplus"),
-        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("Sigmoid", "Tanh", "HardSwish", "Erf", "Exp", "Abs")),
+        *("Swish", "Relu", "Gelu", "Gelu-tanh", "Mish", "Elu", "Log"),
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("Sigmoid", "Tanh", "Softplus", "Erf", "Exp", "Abs")),
     ],
 )
 def test_every_wide_code_of_an_activation_is_exact_at_coarse_and_fine_positions(context, case):
@@ -54,6 +54,17 @@ def test_every_wide_code_of_an_activation_is_exact_at_coarse_and_fine_positions(
     comparison, rules = simulate(context, graph, "imx8mp", frames)
     assert "unmodelled" not in rules
     assert comparison.differing == 0
+
+
+@pytest.mark.slow
+def test_a_table_from_8_bits_to_16_is_exact_at_many_scales(context):
+    builder, scales = GraphBuilder("scales"), np.geomspace(0.01, 0.05, 60)
+    for index, scale in enumerate(scales):
+        builder.input(f"x{index}", [1, 256], Encoding(dtype="uint8", scales=[scale], zero_point=128))
+        builder.node("HardSwish", [f"x{index}"], {f"y{index}": Encoding(dtype="int16", position=15)})
+    graph = builder.build([f"y{index}" for index in range(len(scales))])
+    comparison, rules = simulate(context, graph, "imx8mp")
+    assert (comparison.differing, set(rules)) == (0, {"tp-activation"})
 
 
 def test_an_activation_is_never_given_a_position_that_the_vendor_gets_wrong(context):

@@ -146,6 +146,7 @@ def _expm1(x: Array) -> Array:
 DRIVER_FUNCTIONS: dict[type[Operation], Function] = {
     activations.Sigmoid: lambda x: 1 / _one_plus_exp(-x),
     activations.Tanh: _tanh,
+    activations.HardSwish: lambda x: x * np.clip(x + 3, 0, 6) / 6,
     activations.Swish: lambda x: x / _one_plus_exp(-x),
 }
 
