@@ -58,10 +58,10 @@ def test_every_wide_code_of_an_activation_is_exact_at_coarse_and_fine_positions(
 
 @pytest.mark.slow
 def test_a_table_from_8_bits_to_16_is_exact_at_many_scales(context):
-    builder, scales = GraphBuilder("scales"), np.geomspace(0.01, 0.05, 60)
+    builder, scales = GraphBuilder("scales"), np.geomspace(0.01, 0.03, 150)
     for index, scale in enumerate(scales):
         builder.input(f"x{index}", [1, 256], Encoding(dtype="uint8", scales=[scale], zero_point=128))
-        builder.node("HardSwish", [f"x{index}"], {f"y{index}": Encoding(dtype="int16", position=15)})
+        builder.node("HardSwish", [f"x{index}"], {f"y{index}": Encoding(dtype="int16", position=13)})
     graph = builder.build([f"y{index}" for index in range(len(scales))])
     comparison, rules = simulate(context, graph, "imx8mp")
     assert (comparison.differing, set(rules)) == (0, {"tp-activation"})
