@@ -18,6 +18,7 @@ from models import Net
 from npuseal.backend.chip.arithmetic import choose_arithmetic
 from npuseal.bundle.evidence import Evidence
 from npuseal.bundle.manifest import Qualification
+from npuseal.bundle.seal import open_bundle
 from npuseal.cli import commands
 from npuseal.conformance.comparison import compare
 from npuseal.execution.evidence import write_evidence
@@ -298,7 +299,8 @@ def test_the_charts_show_each_layer_to_scale_and_fit_a_phone(project, tab, block
     for chart in ("#losses", "#cycles"):
         labels = boxes(f"{chart} text:not(.level)")
         assert all(one["right"] <= other["left"] for one, other in itertools.pairwise(labels))
-    assert len(tab.texts("#graph details tbody tr")) == (150 if blocks == 50 else 0)
+    nodes = open_bundle((project / "b.tar").read_bytes(), "b.tar").graph.nodes
+    assert len(tab.texts("#graph details tbody tr")) == (len(nodes) if blocks == 50 else 0)
 
 
 def test_an_evaluation_that_cannot_be_read_is_an_error(erf):
