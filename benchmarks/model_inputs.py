@@ -105,6 +105,6 @@ MODELS = {
         speech(576, 512, lambda x: x[:, None]), "input", {"state": "stateN"}, {"sr": np.array(16000)}
     ),
     "dtln1.onnx": Recipe(speech(512, 128, magnitudes), "input_2", {"input_3": "tf_op_layer_stack_2"}),
-    "gtcrn.onnx": Recipe(speech(512, 256, spectrum), "mix", state=CACHES, seals=False),
+    "gtcrn.onnx": Recipe(speech(512, 256, spectrum), "mix", state=CACHES),
     "movenet.tflite": Recipe(pictures(192, 192, 0, 255, FACES), seals=False),
 }
