@@ -154,7 +154,8 @@ def test_arithmetic_that_strays_beyond_its_bound_is_refused(context):
 
 
 def test_a_fault_that_taps_cure_is_found_by_halving_the_graph(context, monkeypatch):
-    monkeypatch.setattr("npuseal.backend.lowerings._own_memory", lambda _plan, x: x)  # which avoids this fault
+    monkeypatch.setattr("npuseal.backend.lowerings._own_memory", lambda _plan, x: x)  # each of these avoids the fault
+    monkeypatch.setattr("npuseal.backend.faults.recurs_with_a_cache", lambda _: [])
     sketch = Sketch()
     x = sketch.node("Tanh", sketch.input(1, 8, 4, 4))
     halves = [sketch.node("Slice", x, like=x, starts=[first], ends=[8], axes=[1], steps=[2]) for first in (0, 1)]
