@@ -60,7 +60,7 @@ def used_kernels() -> list[Kernel]:
 @lowering.register
 def _requantize(_: activations.Requantize, plan: PlanBuilder, outputs: list[Tensor], x: Tensor) -> None:
     if faults.widens(x, outputs[0]):
-        plan.add(kernels.kernel_named("LeakyRelu"), [x], outputs, alpha=1.0)
+        _add_copy(plan, x, outputs[0])
     else:
         plan.add(kernels.convert, [x], outputs)
 
@@ -86,7 +86,7 @@ def _transpose(op: layout.Transpose, plan: PlanBuilder, outputs: list[Tensor], x
     result = plan.temporary(y, y.shape) if faults.feeds_matmul(y, plan.graph.consumers[y.name]) else y
     plan.add(kernels.transpose, [x], [result], perm=vendor_order([vendor_axis(axis, rank) for axis in op.order(rank)]))
     if result is not y:
-        plan.add(kernels.kernel_named("LeakyRelu"), [result], outputs, alpha=1.0)
+        _add_copy(plan, result, y)
 
 
 @lowering.register
@@ -292,9 +292,13 @@ def _own_memory(plan: PlanBuilder, x: Tensor) -> Tensor:
 
 
 def _copied(plan: PlanBuilder, x: Tensor) -> Tensor:
-    """The vendor drops a plain copy, and keeps this one, which changes no code either."""
-    plan.add(kernels.kernel_named("LeakyRelu"), [x], [copy := plan.temporary(x, x.shape)], alpha=1.0)
+    _add_copy(plan, x, copy := plan.temporary(x, x.shape))
     return copy
+
+
+def _add_copy(plan: PlanBuilder, x: Tensor, y: Tensor) -> None:
+    """The vendor drops or folds a plain copy, and keeps this one, which changes no value either."""
+    plan.add(kernels.kernel_named("LeakyRelu"), [x], [y], alpha=1.0)
 
 
 def _dense(weights: Tensor, groups: int) -> Tensor:
