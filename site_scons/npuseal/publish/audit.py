@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -228,7 +229,7 @@ class Auditor:
             vtables = subject_of(published.bundle, name, target).abi.vtables
             found = check_loading(self._linkage(published, name), published.libraries, vtables, manifest.nbg.version)
             for detail in found.problems:
-                lacking = detail.partition(" needs ")[2] or detail
+                lacking = re.sub(r"^\S+ needs ", "", detail)
                 problems.setdefault(lacking, Problem(kind="unloadable", path=f"{graph}/{name}", detail=detail))
             not_checked |= {detail: NotChecked(graph=graph, detail=detail) for detail in found.not_checked}
         return Findings(list(problems.values()), list(not_checked.values()))
