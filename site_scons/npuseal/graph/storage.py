@@ -49,7 +49,7 @@ class StoredGraph(Model):
         fields = {field: getattr(self, field) for field in Graph.model_fields if field != "tensors"}
         try:
             graph = Graph.model_construct(**fields, tensors=tuple(each.load(weights) for each in self.tensors))
-            validate(graph)
+            validate(graph, is_stored=True)
         except FieldError as error:
             raise InputError(f"{source}: {error.message}", error.hint) from None
         return graph

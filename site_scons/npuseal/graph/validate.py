@@ -27,12 +27,12 @@ MAX_TOLERANCE = 0xFFFF
 FIXED_POINT = "The chips compute 16 bits in fixed point alone: real = code / 2**position."
 
 
-def validate(graph: Graph) -> None:
-    """Raises FieldError at the first broken rule."""
+def validate(graph: Graph, *, is_stored: bool = False) -> None:
+    """Raises FieldError at the first broken rule. A stored graph may be larger than one that can be built today."""
     used = {*graph.inputs, *graph.outputs, *(name for node in graph.nodes for name in node.inputs + node.outputs)}
     if used - {OMITTED} != set(graph.by_name) or len(graph.by_name) != len(graph.tensors):
         raise FieldError("tensors", "expected one definition of each tensor that is used, and of no other")
-    validator = Validator(is_contract=graph.is_contract)
+    validator = Validator(is_contract=graph.is_contract, is_stored=is_stored)
     for tensor in graph.select(graph.inputs):
         validator.define("inputs", tensor)
     for tensor in graph.select(graph.outputs) if graph.is_contract else ():
@@ -50,8 +50,8 @@ def validate(graph: Graph) -> None:
 class Validator:
     """Checks a graph piece by piece, in order, so that a builder can refuse the very call that is wrong."""
 
-    def __init__(self, *, is_contract: bool = False) -> None:
-        self.is_contract = is_contract
+    def __init__(self, *, is_contract: bool = False, is_stored: bool = False) -> None:
+        self.is_contract, self.is_stored = is_contract, is_stored
         self.tensors: dict[str, Tensor] = {}
         self.nodes: dict[str, Node] = {}
         self._places: dict[str, tuple[int | str, ...]] = {}
@@ -60,6 +60,7 @@ class Validator:
         with within(section, tensor.name):
             self._require_new(tensor)
             check_tensor(tensor, is_contract=self.is_contract)
+            self._require_buildable(tensor)
             if tensor.is_constant != (section == "constants"):
                 raise FieldError("", "a constant cannot be an input or an output")
         self.tensors[tensor.name], self._places[tensor.name] = tensor, (section, tensor.name)
@@ -81,6 +82,7 @@ class Validator:
             for tensor in outputs:
                 with within("outputs", tensor.name):
                     self._require_new(tensor)
+                    self._require_buildable(tensor)
             operands = self.operands(node.inputs)
             with within(subject=f"{node.op} {node.name!r}: "):
                 check_node(node, operands, outputs)
@@ -109,6 +111,10 @@ class Validator:
         for name, place in self._places.items():
             if name not in used and (not self.is_contract or place[0] == "constants"):
                 raise FieldError(place, "nothing uses this tensor", "Remove it, or give it to a node or to `outputs`.")
+
+    def _require_buildable(self, tensor: Tensor) -> None:
+        if not (self.is_contract or self.is_stored):
+            check_buildable(tensor)
 
     def _require_new(self, tensor: Tensor) -> None:
         if tensor.name in self.tensors:
@@ -185,7 +191,7 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
     """A contract describes another compiler's work, which has more ways to quantise than the operations here."""
     if not tensor.name:
         raise FieldError("", "expected a name, found an empty one")
-    _check_shape(tensor, is_computed=not (is_contract or tensor.is_constant))
+    _check_shape(tensor)
     if not is_contract and tensor.dtype != "int32" and (tensor.dtype == "int16") != (tensor.position is not None):
         raise FieldError("position", "int16 needs a position, and no other type takes one", FIXED_POINT)
     if tensor.is_float or ((is_contract or tensor.dtype in {"int16", "int32"}) and not tensor.scales):
@@ -199,14 +205,18 @@ def check_tensor(tensor: Tensor, *, is_contract: bool = False) -> None:
         raise FieldError("", "expected finite numbers, found NaN or infinity")
 
 
-def _check_shape(tensor: Tensor, *, is_computed: bool) -> None:
+def check_buildable(tensor: Tensor) -> None:
+    _check_shape(tensor)
+    if tensor.size > MAX_COMPUTED_VALUES and not tensor.is_constant:
+        raise FieldError("shape", f"{list(tensor.shape)} is over the limit of {MAX_COMPUTED_VALUES:,} values")
+
+
+def _check_shape(tensor: Tensor) -> None:
     shape = list(tensor.shape)
     if min(shape, default=0) < 1:
         raise FieldError("shape", f"expected one or more axes, none of them empty, found {shape}")
     if len(shape) > MAX_RANK or tensor.nbytes > MAX_TENSOR_BYTES:
         raise FieldError("shape", f"{shape} is over the limits of {MAX_RANK} axes and {MAX_TENSOR_BYTES:,} bytes")
-    if is_computed and tensor.size > MAX_COMPUTED_VALUES:
-        raise FieldError("shape", f"{shape} is over the limit of {MAX_COMPUTED_VALUES:,} values")
     if tensor.axis is not None and not (tensor.is_constant and 0 <= tensor.axis < len(shape)):
         raise FieldError("axis", f"expected an axis of a constant of shape {shape}, found {tensor.axis}")
 

@@ -36,7 +36,7 @@ from npuseal.graph.errors import FieldError
 from npuseal.graph.model import Array, Node, Shape, Tensor
 from npuseal.graph.ops import OPERATIONS
 from npuseal.graph.ops.base import finite
-from npuseal.graph.validate import check_structure, check_tensor
+from npuseal.graph.validate import check_buildable, check_structure, check_tensor
 from npuseal.schema import explain, field_path
 
 ADVICE = {
@@ -189,6 +189,7 @@ def _encoded(value: ir.Value, node: ir.Node, dtype: str) -> Tensor:
     encoding = {"dtype": dtype.replace("uint16", "int16"), "scales": [scale.item()], "zero_point": zero_point}
     tensor = Tensor(name=value.name, shape=_shape(value), **encoding)
     check_tensor(tensor, is_contract=tensor.bits == 16)  # the quantiser makes it fixed-point
+    check_buildable(tensor)
     return tensor
 
 
